@@ -16,15 +16,15 @@ from pathlib import Path
 from statistics import fmean, stdev
 
 import numpy as np
+from grail.protocol.audit import audit_sample, audit_sizes
+from grail.protocol.judging import window_credit
+from grail.protocol.weights import compute_weights
 
 from grail.network.wallet import Hotkey
-from grail.protocol.audit import audit_sample, audit_sizes
 from grail.protocol.constants import MAINNET
 from grail.protocol.hashing import tagged_hash
-from grail.protocol.judging import window_credit
 from grail.protocol.verdict import Outcome, Verdict
-from grail.protocol.weights import compute_weights
-from grail.reports.report import MinerAudit
+from grail.reports import MinerAudit
 from grail.validator.history import History
 from research.records import RESULTS, policy, pool, verdict, windows_of
 

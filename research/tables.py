@@ -8,8 +8,9 @@ the cheat's recorded verdicts, and judged by the protocol's own code.
 
 import random
 
-from grail.protocol.constants import MAINNET
 from grail.protocol.judging import Tally, find_failure, tally, window_credit
+
+from grail.protocol.constants import MAINNET
 from grail.protocol.verdict import Outcome
 from research.records import policy, pool, windows_of
 

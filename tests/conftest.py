@@ -11,9 +11,7 @@ import pytest
 import torch
 from filelock import FileLock
 
-from grail.miner.provers import Provers
 from tests.support.models import CPU, SMOL, write_tiny_model
-from tests.support.net import Net
 
 GUARD = Path(__file__).parent / "support" / "guard"
 # xdist's workers inherit the guard, which the download of a model must not.
@@ -67,11 +65,15 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def provers():
-    with closing(Provers([CPU])) as pool:
+    from grail.miner.prover_pool import ProverPool
+
+    with closing(ProverPool([CPU])) as pool:
         yield pool
 
 
 @pytest.fixture
 def net(tmp_path, tiny, provers):
     """A subnet whose first checkpoint is published, at the start of window 30."""
+    from tests.support.net import Net
+
     return Net(tmp_path, tiny, provers)

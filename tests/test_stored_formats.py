@@ -15,7 +15,7 @@ from grail.network.wallet import Hotkey
 from grail.ops.sealed import sealed_groups
 from grail.protocol.constants import LOCAL
 from grail.protocol.hashing import tagged_hash
-from grail.reports.report import read_report
+from grail.reports import read_report
 from grail.telemetry.events import Events
 from grail.trainer.state import newest_save
 from grail.validator.history import History

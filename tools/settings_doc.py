@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic.fields import FieldInfo
 
 from grail.cli.settings import LocalnetSettings, Settings
-from grail.cli.settings.base import variable_name
+from grail.config import variable_name
 
 PAGE = Path(__file__).parent.parent / "docs" / "settings.md"
 MARK = "<!-- The rest is written by tools/settings_doc.py. -->"

@@ -5,17 +5,18 @@ from dataclasses import asdict
 
 import numpy as np
 import torch
-
-from grail.protocol import seeds
 from grail.protocol.audit import audit_order, audit_sample
 from grail.protocol.binding import binding
+from grail.protocol.logprobs import challenged_positions
+from grail.protocol.sketch import make_sketch
+
+from grail.protocol import seeds
 from grail.protocol.commitment import Commitment, ReadCredentials, Seal, SealKind
 from grail.protocol.constants import MAINNET
 from grail.protocol.draw import draw_position, token_noise
+from grail.protocol.episode import Group, Rollout
 from grail.protocol.hashing import shuffled, tagged_hash
-from grail.protocol.logprobs import challenged_positions
-from grail.protocol.rollout import Assignment, Group, Rollout
-from grail.protocol.sketch import make_sketch
+from grail.protocol.seeds import Assignment
 
 HOTKEY = "5GrwvaEF5zXb26Fz9rcQpDWS57CtERHpNehXCPcNoHGKutQY"
 BLOCK_HASH, BEACON = bytes(range(32)), bytes(range(32, 64))

@@ -5,9 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from grail.bench.timing import Figures, measure
-from grail.checkpoint.delta.diff import diff
-from grail.checkpoint.delta.layout import chunks
-from grail.checkpoint.delta.patch import patch
+from grail.checkpoint.delta.patch import chunks, diff, patch
 from grail.checkpoint.weights import Weights
 
 

@@ -15,15 +15,15 @@ from grail.bench.timing import Figures, measure
 from grail.generate.engine import Engine, Request
 from grail.generate.torch_engine import TorchEngine
 from grail.miner.proof import ProofJob, prove
+from grail.model.device import Placement
 from grail.model.files import CONFIG_FILE, read_json
 from grail.model.language_model import LanguageModel
-from grail.model.placement import Placement
 from grail.network.wallet import Hotkey
 from grail.protocol.constants import MAINNET
+from grail.protocol.episode import Group, Rollout, Tokens
 from grail.protocol.errors import ConfigError
 from grail.protocol.policy import Sampling
-from grail.protocol.rollout import Assignment, Group, Rollout, Tokens
-from grail.protocol.seeds import rollout_seed
+from grail.protocol.seeds import Assignment, rollout_seed
 from grail.submissions.writer import sign_group
 from grail.verify.examine import Rules
 from grail.verify.verifier import examine_group

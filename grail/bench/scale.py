@@ -17,23 +17,23 @@ from grail.checkpoint.cache import CheckpointCache
 from grail.checkpoint.feed import CheckpointFeed
 from grail.envs.task import Task
 from grail.model.attention import Attend
+from grail.model.device import Placement
 from grail.model.language_model import LanguageModel
-from grail.model.placement import Placement
 from grail.network.subnet import Subnet
 from grail.protocol.audit import audit_sample, audit_sizes
 from grail.protocol.commitment import Seal, SealKind
 from grail.protocol.constants import MAINNET
+from grail.protocol.episode import Group, Rollout
 from grail.protocol.hashing import sha256_hex
-from grail.protocol.rollout import Assignment, Group, Rollout
-from grail.protocol.seeds import beacon_round, challenge_randomness
+from grail.protocol.seeds import Assignment, beacon_round, challenge_randomness
 from grail.protocol.sketch import make_sketch
 from grail.protocol.verdict import Outcome
-from grail.reports.report import read_report
-from grail.submissions.codec import encode_group
-from grail.submissions.manifest import (
+from grail.reports import read_report
+from grail.submissions.format import (
     MANIFEST_FILE,
     GroupEntry,
     SubmissionManifest,
+    encode_group,
     part_name,
     submission_prefix,
 )

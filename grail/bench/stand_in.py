@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 
 from grail.checkpoint.publish import Parent, Snapshot, publish_checkpoint
 from grail.model.files import CONFIG_FILE, WEIGHTS_FILE
-from grail.network.local.ledger import Ledger
+from grail.network.local.chain import Ledger
 from grail.network.local.network import LEDGER_FILE, connect_local
 from grail.network.subnet import Subnet
 from grail.network.wallet import Hotkey

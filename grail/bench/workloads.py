@@ -15,7 +15,7 @@ from grail.generate.torch_engine import TorchEngine
 from grail.model.language_model import LanguageModel
 from grail.protocol.constants import MAINNET
 from grail.protocol.errors import ConfigError
-from grail.protocol.rollout import Assignment
+from grail.protocol.seeds import Assignment
 from grail.trainer.advantages import standardized
 from grail.trainer.group import TrainingGroup
 from grail.trainer.learning.learner import Learner

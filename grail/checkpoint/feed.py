@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from grail.checkpoint.cache import CheckpointCache
-from grail.checkpoint.lineage import Lineage, Published
-from grail.checkpoint.manifest import CheckpointManifest, Link
+from grail.checkpoint.manifest import CheckpointManifest, Lineage, Link, Published
 from grail.network.subnet import Subnet
 from grail.protocol.commitment import Commitment, SealKind
-from grail.protocol.constants import Constants, constants_for
 from grail.protocol.errors import ConfigError, GrailError, MalformedError
+from grail.protocol.revision import Revision, revision_for
 
 
 class NoCheckpointError(GrailError):
@@ -28,8 +27,9 @@ class Checkpoint:
         return self.link.digest
 
     @property
-    def constants(self) -> Constants:
-        return constants_for(self.manifest.preset, self.manifest.policy.revision)
+    def revision(self) -> Revision:
+        """The rules of the windows that use this checkpoint."""
+        return revision_for(self.manifest.preset, self.manifest.policy.revision)
 
 
 class CheckpointFeed:

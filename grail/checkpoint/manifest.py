@@ -1,16 +1,20 @@
-"""A checkpoint's manifest, and where its objects are kept."""
+"""A checkpoint's manifest, where its objects are kept, and the lineage that links them."""
 
 import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BaseModel, Field, field_validator, model_validator
 
 from grail.model.files import CONFIG_FILE, is_model_file
 from grail.network.signed import Document
+from grail.network.store import Bucket
 from grail.protocol.commitment import Seal, SealKind
-from grail.protocol.constants import Preset, constants_for
+from grail.protocol.constants import Preset
 from grail.protocol.policy import Policy
+from grail.protocol.revision import revision_for
 from grail.protocol.schema import Count, Digest, Record, parse_json
 
 PREFIX = "checkpoints/"
@@ -68,6 +72,7 @@ class CheckpointManifest(Document):
     KIND: ClassVar[str] = "checkpoint manifest"
     MAX_BYTES: ClassVar[int] = 1 << 20
 
+    format: Literal[1] = 1
     preset: Preset
     policy: Policy
     step: Count  # optimizer steps since the run began
@@ -97,7 +102,7 @@ class CheckpointManifest(Document):
         # A later revision may have other fields, and must read as "upgrade", not as malformed.
         cls.require_format(body)
         heading = parse_json(_Heading, body, f"the {cls.KIND}")
-        constants_for(heading.preset, heading.policy.revision)
+        revision_for(heading.preset, heading.policy.revision)
         return super().parse(body)
 
     @property
@@ -112,3 +117,30 @@ class CheckpointManifest(Document):
     def download_size(self) -> int:
         """For a node that holds the parent."""
         return self.delta.size if self.delta else self.size
+
+
+@dataclass(frozen=True)
+class Published:
+    link: Link
+    manifest: CheckpointManifest
+    signed_manifest: bytes
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """Each manifest names its parent's hash, so one announcement vouches for all before it."""
+
+    bucket: Bucket
+    trainer: str
+    newest: Link
+
+    def __iter__(self) -> Iterator[Published]:
+        link: Link | None = self.newest
+        while link:
+            data = self.bucket.read(link.prefix + MANIFEST_FILE, CheckpointManifest.MAX_BYTES)
+            manifest = CheckpointManifest.open(data, self.trainer, link.window, link.digest)
+            yield Published(link, manifest, data)
+            link = manifest.parent
+
+    def back_to(self, link: Link) -> "Lineage":
+        return Lineage(self.bucket, self.trainer, link)

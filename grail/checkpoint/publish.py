@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from grail.checkpoint.delta.diff import diff
-from grail.checkpoint.lineage import Lineage
+from grail.checkpoint.delta.patch import diff
 from grail.checkpoint.manifest import (
     DELTA_FILE,
     MANIFEST_FILE,
     PREFIX,
     CheckpointManifest,
     FileEntry,
+    Lineage,
     Link,
 )
 from grail.checkpoint.weights import Weights

@@ -23,8 +23,7 @@ from grail.cli.settings import CalibrateSettings, LocalnetSettings, VerifySettin
 from grail.cli.sources import load_settings
 from grail.localnet.catalogue import CHEATS
 from grail.protocol.errors import ConfigError, GrailError
-from grail.telemetry.logs import configure_logging
-from grail.telemetry.text import printable
+from grail.telemetry.logs import configure_logging, printable
 
 app = typer.Typer(
     help="Verifiable RL post-training of language models, as a Bittensor subnet.",

@@ -12,10 +12,10 @@ from rich.table import Table
 from grail.cli.engines import open_sole_engine
 from grail.cli.recipe import build_recipe
 from grail.cli.settings import Settings
-from grail.cli.settings.base import variable_name
+from grail.config import variable_name
 from grail.envs.task import Task
+from grail.model.device import choose_placement
 from grail.model.files import resolve_model
-from grail.model.placement import choose_placement
 from grail.ops.calibration.findings import Finding, propose, summarize
 from grail.ops.calibration.trials import CHEATING, honest_set_ups, run_trials
 from grail.protocol.constants import MAINNET

@@ -15,8 +15,8 @@ from grail.protocol.errors import ConfigError
 
 if TYPE_CHECKING:
     from grail.checkpoint.feed import CheckpointFeed
-    from grail.checkpoint.lineage import Lineage
-    from grail.checkpoint.public.bucket import PublicCheckpoints
+    from grail.checkpoint.manifest import Lineage
+    from grail.public_network.checkpoints import PublicCheckpoints
 
 app = typer.Typer(help="Hash, diff, patch, list and export checkpoints.", no_args_is_help=True)
 
@@ -38,7 +38,7 @@ def print_hash(path: ModelPath) -> None:
 @app.command("diff")
 def make_delta(base: ModelPath, new: ModelPath, output: Output) -> None:
     """Write the delta that turns BASE into NEW."""
-    from grail.checkpoint.delta.diff import diff
+    from grail.checkpoint.delta.patch import diff
 
     _require_distinct(output, base, new)
     diff(base, new, output)
@@ -53,8 +53,8 @@ def apply_delta(
 ) -> None:
     """Apply a delta, and print the result's weights hash."""
     from grail.checkpoint.delta.patch import patch
-    from grail.checkpoint.public.delta import MAGIC, patch_public
     from grail.checkpoint.weights import Weights
+    from grail.public_network.delta import MAGIC, patch_public
 
     _require_distinct(output, base, delta)
     with delta.open("rb") as file:
@@ -153,8 +153,8 @@ def _announced(settings: Settings) -> tuple["CheckpointFeed", "Lineage"]:
 
 
 def _public(folder: Path, trainer: str) -> "PublicCheckpoints":
-    from grail.checkpoint.public.bucket import PublicCheckpoints
     from grail.network.local.store import FolderBucket
+    from grail.public_network.checkpoints import PublicCheckpoints
 
     return PublicCheckpoints(FolderBucket(folder), trainer)
 

@@ -7,15 +7,15 @@ from pydantic import SecretStr
 
 from grail.cli.options import Role
 from grail.cli.settings import Settings
-from grail.cli.settings.base import Group, variable_name
 from grail.cli.settings.miner import MinerSettings
 from grail.cli.settings.node import ValidatorSettings
 from grail.cli.settings.policy import PolicySettings
 from grail.cli.settings.trainer import TrainerSettings
-from grail.telemetry.text import printable
+from grail.config import Config, variable_name
+from grail.telemetry.logs import printable
 
 _MASK = "********"
-_OWNERS: dict[type[Group], Role] = {
+_OWNERS: dict[type[Config], Role] = {
     MinerSettings: "miner",
     ValidatorSettings: "validator",
     PolicySettings: "trainer",

@@ -12,7 +12,7 @@ from pydantic import SecretStr
 from grail.checkpoint.cache import CheckpointCache
 from grail.checkpoint.feed import CheckpointFeed
 from grail.cli.settings import Settings
-from grail.cli.settings.base import variable_name
+from grail.config import variable_name
 from grail.network.local.network import connect_local
 from grail.network.shadow import ShadowStore
 from grail.network.store import Store
@@ -68,7 +68,7 @@ def connect_reader(
     if settings.local_dir:
         subnet = connect_local(settings.local_dir, hotkey)
         return replace(subnet, store=ShadowStore(folder, subnet.store.open))
-    from grail.network.live.bucket import bucket_opener
+    from grail.network.live.store import bucket_opener
 
     store = ShadowStore(folder, bucket_opener(_service(settings, heartbeat.beat)))
     return _connect_live(settings, hotkey, store, heartbeat)

@@ -15,7 +15,7 @@ from grail.envs.sandbox import require_sandbox
 from grail.network.subnet import Subnet
 from grail.ops import checks
 from grail.protocol.errors import GrailError
-from grail.telemetry.text import printable
+from grail.telemetry.logs import printable
 
 
 @dataclass(frozen=True)

@@ -22,10 +22,10 @@ from grail.generate.servers.sglang import SGLang
 from grail.generate.servers.vllm import VLLM
 from grail.generate.torch_engine import TorchEngine
 from grail.miner.layout import Layout, plan_layout
-from grail.model.files import expand_home
+from grail.model.device import Placement, choose_placement
 from grail.model.language_model import LanguageModel
-from grail.model.placement import Placement, choose_placement
 from grail.protocol.errors import ConfigError
+from grail.runtime.files import expand_home
 
 _APIS: dict[str, type[Api]] = {"sglang": SGLang, "vllm": VLLM}
 _MEMORY_FRACTION, _SHARED_MEMORY_FRACTION = 0.88, 0.5

@@ -10,8 +10,8 @@ from typer import Argument, Option
 from grail.cli import bench
 from grail.cli.options import Config, Data, Device, Env, Json, Model
 from grail.cli.settings import Settings
-from grail.cli.settings.base import DeviceName
 from grail.cli.sources import load_settings
+from grail.config import DeviceName
 
 app = typer.Typer()
 env_app = typer.Typer(help="List environments, see problems, grade answers.", no_args_is_help=True)

@@ -14,7 +14,7 @@ from grail.envs.registry import find_env, installed_ids
 from grail.envs.sandbox.pool import usable_cores
 from grail.protocol.errors import ConfigError
 from grail.protocol.policy import ThinkingMode
-from grail.telemetry.text import printable
+from grail.telemetry.logs import printable
 
 _ANSWERS = Columns({"index": ("index",), "completion": ("completion",)})
 _SEEDS = 2**63

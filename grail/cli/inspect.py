@@ -13,9 +13,9 @@ from grail.cli.options import Config, Device, Json, LocalDir, Output
 from grail.cli.placing import place
 from grail.cli.settings import Settings, VerifySettings
 from grail.cli.sources import load_settings
-from grail.model.files import expand_home
 from grail.protocol.errors import ConfigError
-from grail.telemetry.text import printable
+from grail.runtime.files import expand_home
+from grail.telemetry.logs import printable
 
 app = typer.Typer()
 

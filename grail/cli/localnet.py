@@ -9,19 +9,19 @@ from pydantic import ValidationError
 from rich.console import Console
 
 from grail.checkpoint.feed import Checkpoint
-from grail.cli.locking import exclusive
 from grail.cli.placing import place
 from grail.cli.settings import DEFAULT_MODEL, Settings
-from grail.cli.settings.base import variable_name
+from grail.config import variable_name
 from grail.envs.mix import Mix, data_by_env, parse_choices, read_mix
 from grail.envs.registry import open_env
 from grail.localnet.catalogue import DEFAULT_CHEATS, cheat_name
 from grail.localnet.display import Display
 from grail.localnet.driver import Driver
 from grail.localnet.plan import REPORT_FILE, SUMMARY_FILE, Plan, RunFolder
-from grail.model.files import expand_home, resolve_model
+from grail.model.files import resolve_model
 from grail.protocol.errors import ConfigError
 from grail.protocol.schema import describe
+from grail.runtime.files import exclusive, expand_home
 
 _DEFAULT_MINERS = 2
 _DEMO = "last_word"

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 
 from grail.checkpoint.feed import CheckpointFeed
 from grail.cli.connect import connect, connect_reader, is_mainnet, open_feed, require_network
-from grail.cli.locking import exclusive
 from grail.cli.options import Role
 from grail.cli.placing import place
 from grail.cli.settings import Settings
@@ -25,11 +24,12 @@ from grail.ops.janitor import holding, pruning
 from grail.ops.supervisor import Heartbeat, Supervisor
 from grail.protocol.errors import ConfigError
 from grail.protocol.hashing import tagged_hash
+from grail.runtime.files import exclusive
 from grail.telemetry.events import Events
 from grail.telemetry.logs import choose_log_outputs
 
 if TYPE_CHECKING:
-    from grail.model.placement import Placement
+    from grail.model.device import Placement
 
 log = logging.getLogger(__name__)
 

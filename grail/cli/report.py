@@ -6,17 +6,17 @@ from statistics import median
 
 from grail.checkpoint.cache import CheckpointCache
 from grail.checkpoint.feed import CheckpointFeed
-from grail.checkpoint.output import staged
 from grail.localnet.display import verdict_words
 from grail.localnet.observer import Observer, WindowView
 from grail.localnet.plan import SUMMARY_FILE, TRAINER, VALIDATOR, Node, RunFolder
+from grail.model.device import Placement
 from grail.model.files import read_json
 from grail.model.language_model import LanguageModel
-from grail.model.placement import Placement
 from grail.network.local.network import connect_local
 from grail.ops.report.page import Page, ShownGroup
 from grail.ops.sealed import sealed_groups
 from grail.protocol.errors import ConfigError
+from grail.runtime.files import staged
 from grail.telemetry.events import Events
 
 _SHOWN_SLOTS = 4

@@ -25,8 +25,8 @@ from grail.cli.options import (
 )
 from grail.cli.settings import Settings
 from grail.cli.sources import load_settings, trace_settings
-from grail.model.files import expand_home
 from grail.protocol.errors import ConfigError
+from grail.runtime.files import expand_home
 from grail.trainer.limits import Limits
 
 app = typer.Typer()

@@ -14,7 +14,7 @@ from dotenv.parser import parse_stream
 from pydantic import ValidationError
 
 from grail.cli.settings import Settings
-from grail.cli.settings.base import variable_name
+from grail.config import variable_name
 from grail.protocol.errors import ConfigError
 
 _MAX_FILE_BYTES = 1 << 20

@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from grail.cli.engines import open_sole_engine
-from grail.cli.locking import exclusive
 from grail.cli.method import build_method
 from grail.cli.node import open_node
 from grail.cli.placing import place
@@ -14,6 +13,7 @@ from grail.cli.recipe import build_recipe
 from grail.cli.settings import Settings
 from grail.cli.telemetry import open_events
 from grail.protocol.errors import ConfigError
+from grail.runtime.files import exclusive
 from grail.telemetry.events import EVENTS_FILE
 from grail.telemetry.logs import choose_log_outputs
 from grail.trainer.learning.launch import joined, launched

@@ -5,8 +5,8 @@ from contextlib import closing, contextmanager
 
 from grail.cli.node import Node
 from grail.cli.settings import Settings
+from grail.model.device import choose_placement, every_device
 from grail.model.language_model import LanguageModel
-from grail.model.placement import choose_placement, every_device
 from grail.validator.history import History
 from grail.validator.validator import Validator
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from grail.cli.settings import Settings
 from grail.model.files import resolve_model
 from grail.protocol.errors import ConfigError, GrailError
-from grail.submissions.manifest import MANIFEST_FILE
-from grail.submissions.parquet import MAGIC, read_parquet
-from grail.telemetry.text import printable
+from grail.public_network.parquet import MAGIC, read_parquet
+from grail.submissions.format import MANIFEST_FILE
+from grail.telemetry.logs import printable
 
 if TYPE_CHECKING:
     from grail.model.tokenizer import Tokenizer
@@ -45,12 +45,12 @@ def _verify(
     with file.open("rb") as opened:
         parquet = read_parquet(file) if opened.read(len(MAGIC)) == MAGIC else None
 
+    from grail.model.device import choose_placement
     from grail.model.language_model import LanguageModel
-    from grail.model.placement import choose_placement
     from grail.ops.offline.inputs import gather_inputs
     from grail.ops.offline.own import OwnSubmission
-    from grail.ops.offline.public import PublicSubmission
     from grail.ops.offline.results import count_outcomes
+    from grail.public_network.submission import PublicSubmission
 
     submission = PublicSubmission(parquet) if parquet else OwnSubmission.read(file)
     folder = resolve_model(model_name, needs_tokenizer=False)

@@ -1,17 +1,23 @@
 """What an operator asked for, as in `gsm8k=3,custom/number`, with its data read."""
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from grail.envs.base import Environment, RowEnvironment
-from grail.envs.data.published import MAX_PUBLISHED_BYTES, encode_rows, hold_original
-from grail.envs.data.rows import Dataset
-from grail.envs.data.source import read_source
+from grail.envs.data.hub import HUB_NAME, Hub, download
+from grail.envs.data.published import MAX_PUBLISHED_BYTES, digest_of, encode_rows
+from grail.envs.data.rows import Dataset, Row
+from grail.envs.data.tables import SUFFIXES, read_table
 from grail.envs.registry import canonical_id, find_env, installed_ids
-from grail.model.files import data_file, expand_home
+from grail.model.files import data_file
 from grail.protocol.errors import ConfigError
 from grail.protocol.policy import MAX_ENVS, MAX_WEIGHT, EnvSpec, ThinkingMode
+from grail.runtime.files import expand_home
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -28,7 +34,7 @@ class Choice:
 @dataclass(frozen=True)
 class Mix:
     specs: tuple[EnvSpec, ...]
-    datasets: Mapping[str, Dataset]  # by digest. While they are kept, tasks find them
+    datasets: Mapping[str, Dataset]  # by digest, with their held-out rows
 
     def files(self) -> dict[str, bytes]:
         """What is published beside the weights. It has no held-out row."""
@@ -63,7 +69,7 @@ def read_mix(text: str, data: str | None, all_held_out: bool = False) -> Mix:
                 dataset = Dataset.split(source.rows, source.held_out)
             if not dataset.train:
                 raise ConfigError(f"all rows of {source.name} are held out: use other data")
-            digest, source_name = hold_original(dataset), source.name
+            digest, source_name = digest_of(dataset), source.name
             datasets[digest] = dataset
         specs.append(
             EnvSpec(
@@ -122,3 +128,60 @@ def _parse_choice(text: str) -> Choice:
     if has_weight and not (re.fullmatch(r"[0-9]{1,9}", weight) and 0 < int(weight) <= MAX_WEIGHT):
         raise ConfigError(f"the weight of {kind.id} must be a whole number from 1 to {MAX_WEIGHT}")
     return Choice(kind, variant or next(iter(kind.variants), None), int(weight or 1))
+
+
+@dataclass(frozen=True)
+class Source:
+    rows: Sequence[Row]
+    held_out: Sequence[Row] = ()  # if the source has such a split of its own
+    name: str | None = None  # on the hub. A file's path is nobody else's business
+
+
+def read_source(kind: type[RowEnvironment], variant: str | None, data: str | None) -> Source:
+    default = kind.default_data(variant)
+    if data is None:
+        if default is None:
+            raise ConfigError(f"{kind.id} needs your data: pass a file with --data")
+        if not isinstance(default, Hub):
+            return Source(default)
+        hub = default
+    elif (path := expand_home(data)).exists() or not (named := _hub_named(data)):
+        return Source(_read_rows(kind, variant, [path], skips=False))
+    elif isinstance(default, Hub) and (named.name, named.folder) == (default.name, None):
+        hub = replace(default, revision=named.revision)
+    else:
+        hub = named
+    files = download(hub)
+    # An operator can correct a file, but not the hub.
+    train = _read_rows(kind, variant, files.train, skips=True)
+    held_out = _read_rows(kind, variant, files.held_out, skips=True) if files.held_out else []
+    return Source(train, held_out, files.source)
+
+
+def _hub_named(data: str) -> Hub | None:
+    match = HUB_NAME.fullmatch(data)
+    if not match or data.lower().endswith(SUFFIXES):
+        return None
+    return Hub(match["name"], folder=match["folder"], revision=match["revision"])
+
+
+def _read_rows(
+    kind: type[RowEnvironment], variant: str | None, paths: Sequence[Path], skips: bool
+) -> list[Row]:
+    rows, faults = [], []
+    for path in paths:
+        for fields in read_table(path, kind.columns):
+            try:
+                row = kind.read_row(fields, variant)
+                row.model_dump_json()  # half of a surrogate pair fails here, not when published
+            except ValueError as error:
+                faults.append(f"{fields.where}: {str(error)[:300]}")
+                if not skips:
+                    raise ConfigError(f"{faults[0]}: correct or remove that row") from None
+            else:
+                rows.append(row)
+    if not rows:
+        raise ConfigError(f"no usable row in {faults[0] if faults else paths[0]}")
+    if faults:
+        log.warning("left out %d rows that cannot be graded, such as %s", len(faults), faults[0])
+    return rows

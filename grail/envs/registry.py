@@ -1,10 +1,12 @@
 """The installed environments. A policy names one by id and version, never by import path."""
 
+from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
 
 from grail.envs.base import Environment, RowEnvironment
 from grail.envs.data.published import open_rows
+from grail.envs.data.rows import Dataset
 from grail.protocol.errors import ConfigError, MalformedError, SetUpError, UnknownRevisionError
 from grail.protocol.policy import EnvSpec, ThinkingMode
 
@@ -44,12 +46,19 @@ def find_env(env_id: str) -> type[Environment] | None:
     return kind
 
 
-def open_env(spec: EnvSpec, thinking_mode: ThinkingMode, folder: Path) -> Environment:
-    """`folder` is the checkpoint's, which holds the data."""
+def open_env(
+    spec: EnvSpec,
+    thinking_mode: ThinkingMode,
+    folder: Path,
+    datasets: Mapping[str, Dataset] | None = None,
+) -> Environment:
+    """Start a policy's environment, on rows from `datasets` or else the checkpoint's folder."""
     kind = _kind_of(spec)
     if issubclass(kind, RowEnvironment) != bool(spec.data_digest):
         raise MalformedError(f"the policy's data digest does not suit {spec.id}")
-    data = open_rows(spec.data_digest, folder) if spec.data_digest else None
+    data = None
+    if digest := spec.data_digest:
+        data = (datasets or {}).get(digest) or open_rows(digest, folder)
     return _started(kind(thinking_mode, spec.variant, data))
 
 

@@ -10,13 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from grail.envs.base import Environment, Grade, Problem, Split
+from grail.envs.data.rows import Dataset
 from grail.envs.registry import open_env
 from grail.model.tokenizer import Tokenizer
+from grail.protocol.episode import Episode, Tokens
 from grail.protocol.errors import ConfigError, GrailError, MalformedError, OutageError
 from grail.protocol.hashing import shuffled, tagged_int
 from grail.protocol.policy import Policy
-from grail.protocol.rollout import Assignment, Tokens
-from grail.protocol.seeds import problem_seed
+from grail.protocol.seeds import Assignment
 
 _MAX_ATTEMPTS = 256
 
@@ -35,14 +36,23 @@ class Task:
     envs: Mapping[str, Environment]  # by id
 
     @classmethod
-    def open(cls, policy: Policy, model_folder: Path) -> "Task":
+    def open(
+        cls, policy: Policy, model_folder: Path, datasets: Mapping[str, Dataset] | None = None
+    ) -> "Task":
+        """Open a policy's environments. Rows come from the folder, or by digest from `datasets`.
+
+        Only data sets that were read from their source have held-out rows.
+        """
         tokenizer = Tokenizer(model_folder)
         if tokenizer.digest != policy.tokenizer_digest:
             raise MalformedError(
                 f"the tokenizer's digest is {tokenizer.digest[:16]}, "
                 f"and the policy names {policy.tokenizer_digest[:16]}"
             )
-        envs = {spec.id: open_env(spec, policy.thinking_mode, model_folder) for spec in policy.envs}
+        envs = {
+            spec.id: open_env(spec, policy.thinking_mode, model_folder, datasets)
+            for spec in policy.envs
+        }
         return cls(policy, tokenizer, envs)
 
     def resampled(self, **changes: float) -> "Task":
@@ -51,7 +61,7 @@ class Task:
         return replace(self, policy=self.policy.model_copy(update={"sampling": sampling}))
 
     def assigned_prompt(self, assignment: Assignment, group: int) -> Prompt:
-        return self.prompt(partial(problem_seed, assignment, group), "train")
+        return self.prompt(partial(assignment.problem_seed, group), "train")
 
     def prompt(self, seed_of: Callable[[int], int], split: Split) -> Prompt:
         """The first attempt's seed picks the environment, so that long prompts cost it no share."""
@@ -84,9 +94,9 @@ class Task:
             if prompt := next(fitting, None):
                 yield prompt
 
-    def grade(self, prompt: Prompt, completion: Tokens) -> Grade:
-        """Raises `OutageError` if the grader itself fails."""
-        text = self.tokenizer.decode(completion.tolist())
+    def grade(self, prompt: Prompt, episode: Episode) -> Grade:
+        """Grade an episode. Raises `OutageError` if the grader itself fails."""
+        text = self.tokenizer.decode(episode.call.completion.tolist())
         try:
             grade = self.envs[prompt.env].grade(prompt.problem, text)
         except GrailError:
@@ -97,11 +107,12 @@ class Task:
             raise OutageError(f"the grader of {prompt.env} gave the reward {grade.reward}")
         return grade
 
-    def grade_all(self, prompt: Prompt, completions: Sequence[Tokens]) -> list[Grade]:
-        if len(completions) < 2 or not self.envs[prompt.env].uses_workers:
-            return [self.grade(prompt, tokens) for tokens in completions]
-        with ThreadPoolExecutor(len(completions), thread_name_prefix="grade") as threads:
-            return list(threads.map(partial(self.grade, prompt), completions))
+    def grade_all(self, prompt: Prompt, episodes: Sequence[Episode]) -> list[Grade]:
+        """Grade a problem's episodes, at once if the grader has workers."""
+        if len(episodes) < 2 or not self.envs[prompt.env].uses_workers:
+            return [self.grade(prompt, episode) for episode in episodes]
+        with ThreadPoolExecutor(len(episodes), thread_name_prefix="grade") as threads:
+            return list(threads.map(partial(self.grade, prompt), episodes))
 
     @property
     def _room(self) -> int:

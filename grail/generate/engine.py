@@ -6,9 +6,9 @@ from pathlib import Path
 from threading import Event
 from typing import Protocol
 
+from grail.protocol.episode import Noise, Tokens
 from grail.protocol.errors import ConfigError
 from grail.protocol.policy import Sampling
-from grail.protocol.rollout import Noise, Tokens
 
 
 class EngineError(ConfigError):

@@ -7,8 +7,8 @@ from threading import Event
 from grail.envs.base import Grade
 from grail.envs.task import Prompt, Task
 from grail.generate.engine import Engine, Request
-from grail.protocol.rollout import Assignment, Tokens
-from grail.protocol.seeds import rollout_seed
+from grail.protocol.episode import Tokens
+from grail.protocol.seeds import Assignment, rollout_seed
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from torch import Tensor
 
 from grail.generate.engine import Request
 from grail.model.attention import SharedPrompt
+from grail.model.batch import Segment
 from grail.model.language_model import LanguageModel
-from grail.model.row import Segment
 from grail.protocol.draw import draw_position
+from grail.protocol.episode import Tokens
 from grail.protocol.policy import Sampling
-from grail.protocol.rollout import Tokens
 
 # Dropping finished rows copies the cache, so it waits until no more than this share is running.
 _COMPACT_AT = 0.75

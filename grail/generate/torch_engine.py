@@ -13,8 +13,8 @@ from grail.generate.running import RunningGroup
 from grail.generate.truncation import draw_truncated
 from grail.model.head import CHUNK_ROWS, Draws, Logits
 from grail.model.language_model import LanguageModel
+from grail.protocol.episode import Noise, Tokens
 from grail.protocol.policy import Sampling
-from grail.protocol.rollout import Noise, Tokens
 
 # A group costs an attention call however few of its rows run, so it counts as at least this.
 _LEAST_SHARE = 0.25

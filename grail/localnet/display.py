@@ -14,7 +14,7 @@ from rich.text import Text
 from grail.localnet.observer import WindowView
 from grail.localnet.plan import Node
 from grail.protocol.verdict import Outcome
-from grail.telemetry.text import printable
+from grail.telemetry.logs import printable
 
 _FRAME_LINES = 6  # the table's heading and the status line
 

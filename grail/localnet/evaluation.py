@@ -4,8 +4,8 @@ from grail.checkpoint.feed import Checkpoint
 from grail.envs.task import Task
 from grail.generate.evaluate import evaluate
 from grail.generate.torch_engine import TorchEngine
+from grail.model.device import Placement
 from grail.model.language_model import LanguageModel
-from grail.model.placement import Placement
 
 _PROBLEMS = 32
 _SAMPLES = 8

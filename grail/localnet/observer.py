@@ -7,12 +7,12 @@ from typing import Any
 
 from grail.checkpoint.cache import CheckpointCache
 from grail.checkpoint.feed import Checkpoint, CheckpointFeed
-from grail.checkpoint.lineage import Published
+from grail.checkpoint.manifest import Published
 from grail.localnet.plan import TRAINER, VALIDATOR, Node, Plan, RunFolder
 from grail.network.local.network import connect_local, local_store
 from grail.protocol.errors import MissingObjectError
 from grail.protocol.verdict import Outcome
-from grail.reports.report import MinerAudit, Report, read_report
+from grail.reports import MinerAudit, Report, read_report
 from grail.telemetry.events import Events
 
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from grail.network.local.ledger import Ledger
+from grail.network.local.chain import Ledger
 from grail.network.local.network import LEDGER_FILE
 from grail.network.wallet import Hotkey, load_hotkey, write_hotkey
 from grail.protocol.errors import ConfigError

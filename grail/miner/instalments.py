@@ -9,7 +9,7 @@ from concurrent.futures import Future
 
 from grail.miner.proof import Proof, ProofJob
 from grail.miner.provers import Provers
-from grail.protocol.rollout import Tokens
+from grail.protocol.episode import Tokens
 
 _LEAST_TOKENS = 1024  # enough to fill a GPU, and few enough that little is left for the drain
 _PROMPTS_WORTH = 8  # each instalment computes the prompt again, so it must be this much longer

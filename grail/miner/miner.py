@@ -25,11 +25,12 @@ from grail.miner.self_check import replay_if_sampled, warn_of_breaches
 from grail.miner.staging import Stager
 from grail.miner.worker import WorkerError
 from grail.network.subnet import Subnet
-from grail.network.threads import in_background
 from grail.protocol.commitment import SealKind
+from grail.protocol.episode import Group
 from grail.protocol.errors import ConfigError, GrailError, OutageError, SetUpError
 from grail.protocol.policy import Policy
-from grail.protocol.rollout import Assignment, Group
+from grail.protocol.seeds import Assignment
+from grail.runtime.threads import in_background
 from grail.submissions.writer import SubmissionWriter
 from grail.telemetry.events import Events
 from grail.telemetry.logs import now_working_on
@@ -74,7 +75,7 @@ class Miner:
         step, window = self.subnet.constants.window_blocks, 0
         try:
             while True:
-                with self.subnet.riding_out_outages():
+                with self.subnet.retry_on_outage():
                     sealed = self.subnet.own_seal(SealKind.SUBMISSION)
                     current = self.subnet.current_window()
                     window = max(window, sealed.window + step if sealed else 0, current)
@@ -87,7 +88,7 @@ class Miner:
         """With `overlap`, the seal may still be under way when this returns."""
         now_working_on(window)
         try:
-            shift = self.subnet.persist(partial(self.prepare, window), self._stop_block(window))
+            shift = self.subnet.retry_until(partial(self.prepare, window), self._stop_block(window))
         except SetUpError:
             raise
         except GrailError as error:
@@ -184,10 +185,10 @@ class Miner:
         window = shift.assignment.window
         deadline = window + self.subnet.constants.seal_offset
         try:
-            seal = self.subnet.persist(writer.finish, deadline - 1)
+            seal = self.subnet.retry_until(writer.finish, deadline - 1)
             # Any sooner would replace the last window's seal before validators read it.
             self.subnet.chain.wait_for(window - 1)
-            block = self.subnet.persist(partial(self.subnet.commit, seal), deadline - 1)
+            block = self.subnet.retry_until(partial(self.subnet.commit, seal), deadline - 1)
         except OutageError as error:
             log.error("window %d is not sealed, and earns nothing: %s", window, error)
             return

@@ -6,7 +6,7 @@ from functools import partial
 from threading import Event, Semaphore
 from typing import Any, TypeVar
 
-from grail.network.threads import in_background
+from grail.runtime.threads import in_background
 
 _POLL_SECONDS = 0.05
 _BACKLOG = 64  # groups that are generated and not yet taken, beyond which the engine pauses

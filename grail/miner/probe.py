@@ -10,9 +10,10 @@ from grail.generate.engine import Engine, EngineError, Request
 from grail.miner.proof import ProofJob
 from grail.miner.provers import Provers
 from grail.model.scoring import Replay
+from grail.protocol.episode import Noise, Tokens
 from grail.protocol.hashing import tagged_int
 from grail.protocol.policy import Sampling
-from grail.protocol.rollout import Assignment, Noise, Tokens
+from grail.protocol.seeds import Assignment
 
 # Hot, so that the noise decides most tokens even for a model that is sure of itself.
 _SAMPLING = Sampling(max_tokens=16, temperature=1.5, top_p=1, top_k=0, repetition_penalty=1)

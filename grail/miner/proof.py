@@ -12,8 +12,9 @@ import torch
 from grail.generate.groups import Draft
 from grail.model.language_model import LanguageModel
 from grail.model.scoring import Replay, score_group
+from grail.protocol.episode import Floats, Group, Rollout, Tokens
 from grail.protocol.errors import ConfigError, OutageError
-from grail.protocol.rollout import Assignment, Floats, Group, Rollout, Tokens
+from grail.protocol.seeds import Assignment
 from grail.protocol.sketch import make_sketch, make_v5_sketch
 
 log = logging.getLogger(__name__)

@@ -7,10 +7,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from grail.miner.proof import prove
+from grail.model.device import Placement
 from grail.model.language_model import LanguageModel
-from grail.model.placement import Placement
 from grail.protocol.errors import GrailError
-from grail.telemetry.lifetime import end_with_parent
+from grail.runtime.process import end_with_parent
 
 
 def serve(parent: Connection) -> None:

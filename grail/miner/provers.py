@@ -8,7 +8,7 @@ from typing import Protocol
 
 from grail.miner.proof import Proof, ProofJob
 from grail.miner.worker import Worker
-from grail.model.placement import Placement
+from grail.model.device import Placement
 
 _Item = tuple[int, ProofJob | Path, Future[list[Proof]]]
 

@@ -9,8 +9,8 @@ from grail.generate.groups import Order
 from grail.miner.proof import Proof
 from grail.model.scoring import Replay
 from grail.protocol import v5
+from grail.protocol.episode import Noise
 from grail.protocol.policy import Policy
-from grail.protocol.rollout import Noise
 from grail.protocol.verdict import Breach
 from grail.verify import checks, checks_v5
 

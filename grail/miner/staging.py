@@ -7,8 +7,8 @@ from threading import Event
 
 from grail.checkpoint.feed import CheckpointFeed
 from grail.network.subnet import Subnet
-from grail.network.threads import in_background
 from grail.protocol.errors import GrailError
+from grail.runtime.threads import in_background
 
 _POLL_SECONDS = 0.5
 

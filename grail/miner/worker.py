@@ -9,7 +9,7 @@ from pathlib import Path
 from threading import Lock
 
 from grail.miner.proof import Proof, ProofJob
-from grail.model.placement import Placement
+from grail.model.device import Placement
 from grail.protocol.errors import GrailError
 
 _JOB_TIMEOUT_SECONDS = 900  # with room for loading a large model

@@ -2,13 +2,13 @@
 
 import json
 import logging
-import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from grail.protocol.errors import ConfigError
+from grail.runtime.files import expand_home
 
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
@@ -32,10 +32,6 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?", re.ASCII)
 _HUB_TIMEOUT_SECONDS = 30
 
 log = logging.getLogger(__name__)
-
-
-def expand_home(path: str | Path) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises on an unknown user)
 
 
 def is_model_file(name: str) -> bool:

@@ -1,5 +1,6 @@
 """A loaded model, which takes new weights without being rebuilt."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,21 +11,23 @@ from transformers import AutoModelForCausalLM
 from transformers.utils import logging as transformers_logging
 
 from grail.model.attention import ATTENTION, Attend
+from grail.model.device import DeviceConfig
 from grail.model.files import CONFIG_FILE, read_json, require_scorable, weight_files
-from grail.model.placement import Placement
-from grail.model.widening import needs_widening, widen
+from grail.model.upcasting import needs_upcasting, upcast
 from grail.protocol.errors import ConfigError
+
+_TIED_TENSORS = ("lm_head.weight", "model.embed_tokens.weight")
 
 
 class LanguageModel:
-    """Empty until the first `load`."""
+    """A causal language model on one device. It is empty until the first `load`.
 
-    def __init__(self, placement: Placement, may_widen: bool = True) -> None:
-        """Without `may_widen`, the weights are ordinary ones in the placement's precision."""
-        self.placement = placement
-        self._may_widen = may_widen and needs_widening(
-            torch.bfloat16, placement.dtype, placement.device
-        )
+    Without `may_upcast`, its weights are ordinary ones in the config's precision, fit to train.
+    """
+
+    def __init__(self, config: DeviceConfig, may_upcast: bool = True) -> None:
+        self.device, self.dtype = config.torch_device, config.torch_dtype
+        self._may_upcast = may_upcast and needs_upcasting(torch.bfloat16, self.dtype, self.device)
         self.module: Any = None
         self._folder: Path | None = None
         self._config: dict[str, Any] | None = None
@@ -38,9 +41,17 @@ class LanguageModel:
         held = self._config
         self._folder = self._config = None  # if this load fails, the next one starts afresh
         try:
-            widens = self._may_widen and _is_all_bfloat16(folder)
-            dtype = torch.bfloat16 if widens else self.placement.dtype
-            if config == held and dtype == self.head.dtype:
+            dtypes = {
+                name: file.get_slice(name).get_dtype() for name, file in stored_tensors(folder)
+            }
+            upcasts = self._may_upcast and set(dtypes.values()) == {"BF16"}
+            dtype = torch.bfloat16 if upcasts else self.dtype
+            # An equal config is not enough: a head in the file unties a tied model.
+            if (
+                config == held
+                and dtype == self.head.dtype
+                and dtypes.keys() == dict(self.module.named_parameters()).keys()
+            ):
                 self._swap_weights(folder)
             else:
                 self._build(folder, dtype)
@@ -62,16 +73,16 @@ class LanguageModel:
 
     @property
     def attention_dtype(self) -> torch.dtype:
-        """Of the embedded engine's cache. On a CPU, small products are faster in fp32."""
-        return self.placement.dtype if self.placement.device.type == "cuda" else torch.float32
+        """That of the embedded engine's cache. On a CPU, small products are faster in fp32."""
+        return self.dtype if self.device.type == "cuda" else torch.float32
 
-    def states(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """The head's inputs: [batch, tokens] twice -> [batch, tokens, hidden]."""
+    def hidden_states(self, input_ids: Tensor, position_ids: Tensor, attend: Attend) -> Tensor:
+        """Compute the head's inputs: [batch, tokens] twice -> [batch, tokens, hidden]."""
         output = self.module.base_model(
-            input_ids=tokens, position_ids=positions, use_cache=False, attend=attend
+            input_ids=input_ids, position_ids=position_ids, use_cache=False, attend=attend
         )
-        states: Tensor = output.last_hidden_state
-        return states
+        hidden_states: Tensor = output.last_hidden_state
+        return hidden_states
 
     def _build(self, folder: Path, dtype: torch.dtype) -> None:
         self.module = None  # a device may not have room for two
@@ -90,33 +101,42 @@ class LanguageModel:
         # transformers fills such tensors with random numbers, different on every node.
         if bad := [*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]:
             raise does_not_fit(folder, min(bad))
-        self.module = module.to(self.placement.device).eval().requires_grad_(False)
-        if self._may_widen and dtype == torch.bfloat16:
-            widen(self.module, self.placement.dtype)
+        self.module = module.to(self.device).eval().requires_grad_(False)
+        if self._may_upcast and dtype == torch.bfloat16:
+            upcast(self.module, self.dtype)
 
     def _swap_weights(self, folder: Path) -> None:
-        waiting: dict[str, torch.nn.Parameter] = dict(self.module.named_parameters())
-        for path in weight_files(folder):
-            with safe_open(path, framework="pt") as file:
-                for name in waiting.keys() & file.keys():
-                    parameter, tensor = waiting.pop(name), file.get_tensor(name)
-                    if tensor.shape != parameter.shape:
-                        raise does_not_fit(folder, name)
-                    # On a CPU this maps the file, so all processes share one copy in memory.
-                    parameter.data = tensor.to(parameter.device, parameter.dtype)
-        if waiting:
-            raise does_not_fit(folder, min(waiting))
+        parameters: dict[str, torch.nn.Parameter] = dict(self.module.named_parameters())
+        for name, file in stored_tensors(folder):
+            parameter, tensor = parameters[name], file.get_tensor(name)
+            if tensor.shape != parameter.shape:
+                raise does_not_fit(folder, name)
+            # On a CPU this maps the file, so all processes share one copy in memory.
+            parameter.data = tensor.to(parameter.device, parameter.dtype)
 
 
-def _is_all_bfloat16(folder: Path) -> bool:
-    dtypes = set()
+def stored_tensors(folder: Path) -> Iterator[tuple[str, Any]]:
+    """Yield the name of each tensor in a model's folder, with its open safetensors file."""
     for path in weight_files(folder):
         with safe_open(path, framework="pt") as file:
-            dtypes |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
-    return dtypes == {"BF16"}
+            yield from ((name, file) for name in file.keys())  # noqa: SIM118
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """Read `config.json`, corrected to untied if the weights have a head of their own.
+
+    `transformers` loads such a head whatever the config says, and inference servers do not.
+    """
+    config = read_json(folder / CONFIG_FILE)
+    if config.get("tie_word_embeddings"):
+        pair = [file.get_tensor(n) for n, file in stored_tensors(folder) if n in _TIED_TENSORS]
+        if len(pair) == 2 and not torch.equal(*pair):
+            config["tie_word_embeddings"] = False
+    return config
 
 
 def does_not_fit(folder: Path, name: str) -> ConfigError:
+    """Return the error for a tensor that the config needs, and the folder lacks."""
     return ConfigError(
         f"the weights in {folder} do not fit its config: {name} is absent or misshapen"
     )

@@ -1,6 +1,6 @@
-"""The scoring pass, which prover, verifier and trainer share."""
+"""The scoring pass, which prover, verifier and learner share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -8,151 +8,145 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.nn.functional import embedding
 
-from grail.model.attention import SharedPrompt
-from grail.model.head import CHUNK_ROWS, Draws, Logits
+from grail.model.attention import Kernel, KVCache, causal_attention, tree_attention
+from grail.model.batch import PackedBatch, runs_within
+from grail.model.head import Draws, HeadOutput, logprobs_and_entropy, row_chunks
 from grail.model.language_model import LanguageModel
-from grail.model.row import Row
 from grail.protocol.draw import draw_position
+from grail.protocol.episode import Call, Noise
 from grail.protocol.errors import OutageError
-from grail.protocol.rollout import Floats, Noise, Tokens
+from grail.protocol.policy import Sampling
 
-PASS_TOKENS = 4096  # completion tokens in one forward pass, unless one completion is longer
-
-
-@dataclass(frozen=True)
-class Replay:
-    """How the tokens are said to have been sampled."""
-
-    seeds: Sequence[int] | None  # one per completion, if the draw's margins are wanted
-    temperature: float
-    noise: Noise
-    repetition_penalty: float = 1
+PASS_TOKENS = 4096  # in one forward pass without gradients, unless one segment is longer
 
 
 @dataclass(frozen=True, eq=False)
 class Scores:
-    """One completion's results, one entry per token. Tensors are still on the device."""
+    """A model's results on a batch, with one entry for each sampled token."""
 
-    prompt_states: Tensor
-    own_states: Tensor  # at the completion's tokens that were fed
-    logprobs: Floats  # at temperature 1, as a rollout claims them
-    # Only with a replay:
-    sampling_logprobs: Floats | None = None  # at its temperature, for training
-    penalized_logprobs: Floats | None = None  # and with its repetition penalty
-    margins: Floats | None = None
+    batch: PackedBatch
+    hidden_states: Tensor  # of the whole row, on the model's device
+    logprobs: Tensor  # at the sampling temperature, or at 1 if that is not known
+    # From `score_batch`:
+    entropy: Tensor | None = None
+    # From `score_calls`:
+    raw_logprobs: Tensor | None = None  # at temperature 1, as evidence has them
+    penalized_logprobs: Tensor | None = None  # with the repetition penalty too
+    margins: Tensor | None = None
 
     @property
-    def states(self) -> Tensor:
-        """The states that predict the completion's tokens."""
-        return predicting_states(self.prompt_states, self.own_states, len(self.logprobs))
+    def predicting_states(self) -> Tensor:
+        """The hidden states from which the sampled tokens were drawn."""
+        return self.hidden_states[_indices(self.batch.logits_indices, self.hidden_states.device)]
 
+    @property
     def sequence_states(self) -> Tensor:
-        """The states at the sequence's tokens, of which the last needs `every_token`."""
-        return torch.cat((self.prompt_states, self.own_states))
+        """The hidden states at all tokens of the calls that were fed, prompts included."""
+        places = _indices(np.concatenate(self.batch.paths), self.hidden_states.device)
+        return self.hidden_states[places]
 
 
-def batches(lengths: Sequence[int], budget: int) -> Iterator[slice]:
-    """Consecutive runs of at most `budget` tokens. A longer item goes alone."""
-    start = used = 0
-    for index, length in enumerate(lengths):
-        if used and used + length > budget:
-            yield slice(start, index)
-            start, used = index, 0
-        used += length
-    yield slice(start, len(lengths))
-
-
-def group_states(
-    model: LanguageModel, prompt: Tokens, continuations: Sequence[Tokens]
-) -> tuple[Tensor, list[Tensor]]:
-    """The states at the tokens of the prompt, computed once, and of each continuation."""
-    shared, device = SharedPrompt(), model.placement.device
-    own_states: list[Tensor] = []
-    for batch in batches([len(tokens) for tokens in continuations], PASS_TOKENS):
-        row = Row()
-        last = row.add(prompt.tolist())[-1]
-        places = [row.add(tokens.tolist(), last) for tokens in continuations[batch]]
-        start = len(prompt) if batch.start else 0  # only the first pass feeds the prompt
-        if start < len(row.tokens):
-            tokens, positions = (_indices([v[start:]], device) for v in (row.tokens, row.positions))
-            states = model.states(tokens, positions, shared.over(row.segments))[0]
-        if not batch.start:
-            prompt_states = states[: len(prompt)].clone()  # a view would pin the whole row
-        own_states += [states[_indices(own, device) - start] for own in places]
-    return prompt_states, own_states
-
-
-def predicting_states(prompt_states: Tensor, own_states: Tensor, length: int) -> Tensor:
-    return torch.cat((prompt_states[-1:], own_states[: length - 1]))
+def score_batch(
+    model: LanguageModel,
+    batch: PackedBatch,
+    temperatures: Sequence[float],
+    kernel: Kernel = causal_attention,
+) -> Scores:
+    """Score a batch in one pass with gradients, for training. Each call has its temperature."""
+    device = model.device
+    input_ids, position_ids = (_indices([v], device) for v in (batch.input_ids, batch.position_ids))
+    hidden = model.hidden_states(input_ids, position_ids, tree_attention(batch.segments, kernel))[0]
+    logprobs, entropy = logprobs_and_entropy(
+        # Indexing would add up a shared state's gradients in no fixed order.
+        embedding(_indices(batch.logits_indices, device), hidden),
+        model.head,
+        _indices(batch.targets, device),
+        torch.tensor(np.repeat(temperatures, batch.lengths), dtype=torch.float32, device=device),
+    )
+    return Scores(batch, hidden, logprobs, entropy)
 
 
 @torch.inference_mode()
-def score_group(
+def score_calls(
     model: LanguageModel,
-    prompt: Tokens,
-    completions: Sequence[Tokens],
-    replay: Replay | None = None,
-    every_token: bool = False,
+    calls: Sequence[Call],
+    sampling: Sampling | None = None,
+    noise: Noise | None = None,
+    feed_last: bool = False,
 ) -> list[Scores]:
-    """Score non-empty completions of one prompt. Ids must be inside the vocabulary.
+    """Score each call without gradients, in bounded memory. Per-token results are on the CPU.
 
-    A completion's last token predicts nothing, so only `every_token` feeds it to the model.
+    Ids must be inside the vocabulary. Given `sampling` and `noise`, each call's seeded draw is
+    replayed for its margins.
     """
-    fed = completions if every_token else [completion[:-1] for completion in completions]
-    prompt_states, own_states = group_states(model, prompt, fed)
-    lengths, device = [len(completion) for completion in completions], model.placement.device
-    pairs = zip(own_states, lengths, strict=True)
-    states = torch.cat([predicting_states(prompt_states, *pair) for pair in pairs])
-    tokens = _indices(np.concatenate(completions), device)
-    draws = _draws(replay, len(prompt), lengths, device)
-
+    batch, device = PackedBatch.pack(calls, feed_last), model.device
+    hidden = _hidden_states(model, batch)
+    places, targets = _indices(batch.logits_indices, device), _indices(batch.targets, device)
+    draws = _draws(batch, sampling.temperature, noise, device) if sampling and noise else None
     chunks = []
-    for start in range(0, len(states), CHUNK_ROWS):
-        rows = slice(start, start + CHUNK_ROWS)
-        logits, chosen = Logits(model.head, states[rows]), tokens[rows]
-        columns = [logits.logprobs(chosen, 1)]  # in the order of the fields of `Scores`
-        if replay:
-            temperature, penalty = replay.temperature, replay.repetition_penalty
-            columns.append(logits.logprobs(chosen, temperature) if temperature != 1 else columns[0])
-            if penalty == 1:
-                columns.append(columns[1])
-            else:
-                seen = _seen(prompt, completions, rows, len(model.head)).to(device)
-                columns.append(logits.logprobs(chosen, temperature, seen, penalty))
+    for rows in row_chunks(len(targets)):
+        output, tokens = HeadOutput(model.head, hidden[places[rows]]), targets[rows]
+        raw = output.logprobs(tokens, 1)
+        columns = {"raw_logprobs": raw, "logprobs": raw}
+        if sampling:
+            temperature, penalty = sampling.temperature, sampling.repetition_penalty
+            if temperature != 1:
+                columns["logprobs"] = output.logprobs(tokens, temperature)
+            columns["penalized_logprobs"] = columns["logprobs"]
+            if penalty != 1:
+                seen = _seen(calls, rows, len(model.head)).to(device)
+                columns["penalized_logprobs"] = output.logprobs(tokens, temperature, seen, penalty)
         if draws is not None:
-            columns.append(logits.margins(chosen, draws[rows]))
-        chunks.append(torch.stack(columns))
-
+            columns["margins"] = output.margins(tokens, draws[rows])
+        chunks.append(torch.stack(list(columns.values())))
     results = torch.cat(chunks, dim=1).cpu()
     if not results.isfinite().all():
         raise OutageError("the model's scores are not finite: its weights or device are broken")
-    parts = zip(own_states, results.split(lengths, dim=1), strict=True)
-    return [Scores(prompt_states, own, *part.numpy()) for own, part in parts]
+    return [
+        Scores(batch.only(index), hidden, **dict(zip(columns, own, strict=True)))
+        for index, own in enumerate(results.split(batch.lengths, dim=1))
+    ]
 
 
-def _seen(prompt: Tokens, completions: Sequence[Tokens], rows: slice, vocabulary: int) -> Tensor:
-    """For these of the group's completion tokens, which ids came before each."""
-    places = ((tokens, index) for tokens in completions for index in range(len(tokens)))
+def _hidden_states(model: LanguageModel, batch: PackedBatch) -> Tensor:
+    """Feed the row in passes, each of which hands the next the keys and values that it shares."""
+    cache: KVCache = {}
+    passes, start = [], 0
+    for run in runs_within([segment.length for segment in batch.segments], PASS_TOKENS):
+        segments, following = batch.segments[run], batch.segments[run.stop :]
+        fed = slice(start, start := start + sum(segment.length for segment in segments))
+        attend = tree_attention(
+            segments, cache=cache, keep=following[0].position if following else 0
+        )
+        ids, positions = (
+            _indices([v[fed]], model.device) for v in (batch.input_ids, batch.position_ids)
+        )
+        passes.append(model.hidden_states(ids, positions, attend)[0])
+    return torch.cat(passes)
+
+
+def _seen(calls: Sequence[Call], rows: slice, vocabulary: int) -> Tensor:
+    """For these of the sampled tokens, mark the ids that came before each."""
+    places = ((call, index) for call in calls for index in range(len(call.completion)))
     wanted = list(islice(places, rows.start, rows.stop))
     seen = np.zeros((len(wanted), vocabulary), dtype=bool)
-    seen[:, prompt] = True
-    for row, (tokens, index) in enumerate(wanted):
-        seen[row, tokens[:index]] = True
+    for row, (call, index) in enumerate(wanted):
+        seen[row, call.prompt] = seen[row, call.completion[:index]] = True
     return torch.from_numpy(seen)
 
 
-def _draws(
-    replay: Replay | None, prompt_length: int, lengths: list[int], device: torch.device
-) -> Draws | None:
-    if replay is None or replay.seeds is None:
-        return None
-    first = draw_position(prompt_length, 0)
+def _draws(batch: PackedBatch, temperature: float, noise: Noise, device: torch.device) -> Draws:
+    seeds = np.array([call.seed for call in batch.calls], dtype=np.int64)
+    positions = [
+        draw_position(len(c.prompt), 0) + np.arange(len(c.completion)) for c in batch.calls
+    ]
     return Draws(
-        _indices(np.repeat(np.array(replay.seeds, dtype=np.int64), lengths), device),
-        _indices(np.concatenate([first + np.arange(length) for length in lengths]), device),
-        replay.temperature,
-        replay.noise,
+        _indices(np.repeat(seeds, batch.lengths), device),
+        _indices(np.concatenate(positions), device),
+        temperature,
+        noise,
     )
 
 

@@ -1,4 +1,4 @@
-"""The chain, as a node sees it."""
+"""The interfaces of the chain and of the randomness beacon."""
 
 import math
 from collections.abc import Mapping
@@ -81,3 +81,8 @@ class Chain(Protocol):
 def require_valid_weights(weights: Mapping[int, float]) -> None:
     if not any(weights.values()) or not all(math.isfinite(w) and w >= 0 for w in weights.values()):
         raise ProtocolViolationError(f"the chain refuses the weights {dict(weights)}")
+
+
+class Beacon(Protocol):
+    def randomness(self, round_number: int) -> bytes:
+        """The 32 bytes of exactly this round, or `OutageError`. Never another round's."""

@@ -6,7 +6,7 @@ so no reader has to reproduce our way of writing JSON, and `jq` still reads the 
 
 import re
 from dataclasses import dataclass
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Self, get_args
 
 from pydantic import BaseModel
 
@@ -44,10 +44,12 @@ class _Versioned(BaseModel):
 
 
 class Document(Record):
+    """A signed record of one hotkey and window. Each kind declares the formats that it reads."""
+
     KIND: ClassVar[str]
     MAX_BYTES: ClassVar[int]
 
-    format: Literal[1] = 1
+    format: int  # each kind narrows it to a `Literal`
     hotkey: Address
     window: Count
 
@@ -77,6 +79,7 @@ class Document(Record):
 
     @classmethod
     def require_format(cls, body: bytes) -> None:
+        """Refuse a format that this kind does not have, before reading any other field."""
         version = parse_json(_Versioned, body, f"the {cls.KIND}", cls.MAX_BYTES).format
-        if version != 1:
+        if version not in get_args(cls.model_fields["format"].annotation):
             raise UnknownRevisionError(f"{cls.KIND} format {version} is unknown: upgrade grail")

@@ -8,8 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
-from grail.network.beacon import Beacon
-from grail.network.chain import Chain, Neuron
+from grail.network.chain import Beacon, Chain, Neuron
 from grail.network.store import Store
 from grail.network.wallet import Hotkey
 from grail.protocol import seeds
@@ -45,7 +44,7 @@ class Subnet:
     def current_window(self) -> int:
         return self.constants.window_at(self.chain.head())
 
-    def persist(self, action: Callable[[], _Result], until: int) -> _Result:
+    def retry_until(self, action: Callable[[], _Result], until: int) -> _Result:
         """Try again each block through an outage, which is raised once block `until` is reached.
 
         While the chain itself is down, nobody knows that it is too late, so the attempts go on.
@@ -58,7 +57,7 @@ class Subnet:
                     raise
 
     def _await_retry(self, error: OutageError, until: int) -> bool:
-        with self.riding_out_outages():
+        with self.retry_on_outage():
             if self.chain.head() >= until:
                 return False
             log.warning("%s; trying again until block %d", error, until)
@@ -67,7 +66,7 @@ class Subnet:
         return True
 
     @contextmanager
-    def riding_out_outages(self) -> Iterator[None]:
+    def retry_on_outage(self) -> Iterator[None]:
         """For a main loop, when the chain itself is down and no block can be waited for."""
         try:
             yield

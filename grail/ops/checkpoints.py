@@ -4,12 +4,11 @@ import shutil
 from pathlib import Path
 
 from grail.checkpoint.feed import Checkpoint, CheckpointFeed, published_for
-from grail.checkpoint.lineage import Lineage
-from grail.checkpoint.manifest import CheckpointManifest
-from grail.checkpoint.output import staged
+from grail.checkpoint.manifest import CheckpointManifest, Lineage
 from grail.checkpoint.publish import Parent, Snapshot, publish_checkpoint
 from grail.network.subnet import Subnet
 from grail.protocol.errors import ConfigError, MissingObjectError
+from grail.runtime.files import staged
 
 
 def fetch_window(feed: CheckpointFeed, lineage: Lineage, window: int | None) -> Checkpoint:

@@ -12,9 +12,9 @@ from grail.protocol.commitment import Commitment
 from grail.protocol.judging import Tally, find_failure
 from grail.protocol.verdict import Outcome
 from grail.protocol.weights import compute_weights
-from grail.reports.report import MinerAudit
+from grail.reports import MinerAudit
 from grail.submissions.reader import Terms
-from grail.telemetry.text import printable
+from grail.telemetry.logs import printable
 from grail.validator.audit import Audit
 from grail.verify.window import open_window
 

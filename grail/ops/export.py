@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from grail.checkpoint.feed import CheckpointFeed
-from grail.checkpoint.output import staged
 from grail.model.language_model import LanguageModel
 from grail.network.subnet import Subnet
 from grail.ops.sealed import Sealed, sealed_groups
 from grail.protocol.errors import ConfigError, GrailError
+from grail.runtime.files import staged
 
 SCHEMA = pa.schema(
     {

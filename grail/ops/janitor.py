@@ -7,9 +7,9 @@ from contextlib import contextmanager, suppress
 
 from grail.network.lease import RENEWAL_BLOCKS, Lease
 from grail.network.subnet import Subnet
-from grail.network.threads import in_background
 from grail.protocol.errors import ConfigError, GrailError, OutageError
-from grail.reports.report import prune_reports
+from grail.reports import prune_reports
+from grail.runtime.threads import in_background
 from grail.submissions.writer import prune_submissions
 
 _RELEASE_SECONDS = 5

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from grail.checkpoint.feed import CheckpointFeed
 from grail.model.language_model import LanguageModel
 from grail.network.subnet import Subnet
+from grail.protocol.episode import Group
 from grail.protocol.errors import MalformedError, OutageError
-from grail.protocol.rollout import Group
 from grail.submissions.reader import Submission
 from grail.verify.examine import Examined, Rules
 from grail.verify.verifier import Verifier, examine_group

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from grail.protocol.errors import UnknownRevisionError
-
 Preset = Literal["mainnet", "local", "local-no-drand"]
 
 
 @dataclass(frozen=True)
 class Constants:
+    """The numbers that all nodes of a subnet must share, under one preset and revision."""
+
     preset: Preset
     revision: int = 1
     uses_beacon: bool = True
@@ -55,6 +55,7 @@ class Constants:
         return self.history_windows * self.window_blocks
 
     def window_at(self, block: int) -> int:
+        """Return the window that holds a block. A window is named by its first block."""
         return block - block % self.window_blocks
 
 
@@ -63,16 +64,3 @@ MAINNET = Constants("mainnet")
 LOCAL = replace(MAINNET, preset="local", rollout_cap=32, weight_interval_windows=1)
 # A preset and no switch: checkpoints name it, so a node that disagrees refuses to work on them.
 LOCAL_NO_DRAND = replace(LOCAL, preset="local-no-drand", uses_beacon=False)
-
-_REVISIONS = (MAINNET, LOCAL, LOCAL_NO_DRAND)
-
-
-def constants_for(preset: Preset, revision: int) -> Constants:
-    """The constants that a policy's revision names."""
-    known = {c.revision: c for c in _REVISIONS if c.preset == preset}
-    if revision not in known:
-        raise UnknownRevisionError(
-            f"the policy names protocol revision {revision}, and this release knows up to "
-            f"{max(known)}: upgrade grail"
-        )
-    return known[revision]

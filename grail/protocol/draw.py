@@ -9,7 +9,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from grail.protocol.rollout import Noise
+from grail.protocol.episode import Noise
 
 _TWO_32 = 2.0**32
 _SIGN_BIT = -(2**31)

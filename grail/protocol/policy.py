@@ -5,16 +5,21 @@ from itertools import accumulate
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
+from pydantic_core import to_json
 
 from grail.protocol.constants import MAINNET
+from grail.protocol.episode import ProofVersion
 from grail.protocol.hashing import tagged_int
-from grail.protocol.rollout import ProofVersion
 from grail.protocol.schema import Count, Digest, Record
 
 ThinkingMode = Literal["instructed", "native"]
 
+# Margins are clipped at their limit before they are pooled, and this many come free.
+_FREE_OUTLIERS = 4
+
 
 def read_proof(name: object) -> ProofVersion:
+    """Return the proof version that a name stands for."""
     if name == "v6":
         return "v6"
     if name in ("v4", "v5"):
@@ -28,6 +33,8 @@ ProofName = Annotated[ProofVersion, BeforeValidator(read_proof)]
 
 
 class Sampling(Record):
+    """The sampling parameters of every call."""
+
     max_tokens: int = Field(ge=1, le=MAINNET.token_cap)
     temperature: float = Field(ge=0.01, le=2)
     top_p: float = Field(gt=0, le=1)
@@ -64,6 +71,15 @@ class Tolerances(Record):
     mean_margin: MeanMargin
     sketch_error: SketchError
 
+    def margin_limit(self, sampling: Sampling) -> float:
+        """Return the limit on one token's margin."""
+        return self.margin / sampling.temperature
+
+    def mean_margin_limit(self, sampling: Sampling, tokens: int, widen: float = 1) -> float:
+        """Return the limit on the mean clipped margin of `tokens` draws. Few get more room."""
+        steady = widen * self.mean_margin / sampling.temperature
+        return steady + _FREE_OUTLIERS * self.margin_limit(sampling) / tokens
+
 
 # What `grail calibrate` proposes for SmolLM2-135M-Instruct on a CPU.
 DEFAULT_TOLERANCES = Tolerances(margin=0.69, mean_margin=0.003, sketch_error=0.099)
@@ -74,8 +90,12 @@ MAX_WEIGHT = 1000
 
 _Name = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,63}$")]
 
+_FIRST_ENV_FIELDS = {"id", "version", "variant", "weight", "data_digest", "data_source"}
+
 
 class EnvSpec(Record):
+    """One environment of the mix, and its share of the problems."""
+
     id: _Name
     version: Count
     variant: _Name | None = None
@@ -89,6 +109,8 @@ class EnvSpec(Record):
 
 
 class Policy(Record):
+    """The task, sampling and tolerances that the trainer signs into each checkpoint."""
+
     run_id: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
     revision: Count
     proof: ProofName
@@ -100,9 +122,20 @@ class Policy(Record):
     tokenizer_digest: Digest
 
     def env_for(self, seed: int) -> EnvSpec:
-        """Each environment gets its weight's share of the seeds."""
+        """Pick a problem's environment. Each gets its weight's share of the seeds."""
         ends = list(accumulate(spec.weight for spec in self.envs))
         return self.envs[bisect_right(ends, tagged_int("mix", seed) % ends[-1])]
+
+    def identity(self) -> str:
+        """Return the policy as JSON that stays the same in later releases, for use in an id.
+
+        A field that a later release adds counts only where it departs from its default.
+        """
+        envs = [
+            spec.model_dump(include=_FIRST_ENV_FIELDS) | spec.model_dump(exclude_defaults=True)
+            for spec in self.envs
+        ]
+        return to_json(self.model_dump(exclude_defaults=True) | {"envs": envs}).decode()
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

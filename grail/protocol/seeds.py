@@ -1,7 +1,9 @@
-"""From public randomness to each problem and each rollout's seed."""
+"""From public randomness to each problem and each episode's seed."""
 
+from dataclasses import dataclass
+
+from grail.protocol.episode import Noise
 from grail.protocol.hashing import tagged_hash, tagged_int
-from grail.protocol.rollout import Assignment
 
 # drand quicknet.
 BEACON_CHAIN = "52db9ba70e0cc0f6eaf7803dd07447a1f5477735fd3f661792ba94600c84e971"
@@ -15,22 +17,34 @@ BEACON_PERIOD = 3
 
 
 def beacon_round(timestamp: int) -> int:
-    """The latest round that exists at a Unix time."""
+    """Return the latest round that exists at a Unix time."""
     return (timestamp - BEACON_GENESIS) // BEACON_PERIOD + 1
 
 
 def window_randomness(block_hash: bytes, beacon: bytes) -> bytes:
+    """Return the randomness that fixes a window's problems and seeds."""
     return tagged_hash("window", block_hash, beacon)
 
 
 def challenge_randomness(block_hash: bytes, beacon: bytes) -> bytes:
+    """Return the randomness that picks an audit's sample."""
     return tagged_hash("challenge", block_hash, beacon)
 
 
-def problem_seed(assignment: Assignment, group: int, attempt: int) -> int:
-    """`attempt` counts the prompts passed over for leaving no room in the context."""
-    return tagged_int("problem", assignment.randomness, assignment.hotkey, group, attempt)
+@dataclass(frozen=True)
+class Assignment:
+    """One miner's part in a window. With the policy, it fixes the right answer for every slot."""
 
+    hotkey: str
+    window: int
+    randomness: bytes
+    checkpoint: str  # its digest
+    noise: Noise  # which engine's, as the miner declares
 
-def rollout_seed(assignment: Assignment, group: int, slot: int) -> int:
-    return tagged_int("seed", assignment.randomness, assignment.hotkey, group, slot)
+    def problem_seed(self, group: int, attempt: int) -> int:
+        """Return the seed of a group's problem, after `attempt` prompts that were too long."""
+        return tagged_int("problem", self.randomness, self.hotkey, group, attempt)
+
+    def episode_seed(self, group: int, slot: int) -> int:
+        """Return the seed of a slot's draws."""
+        return tagged_int("seed", self.randomness, self.hotkey, group, slot)

@@ -9,6 +9,8 @@ from grail.protocol.schema import Count, Record
 
 
 class Outcome(StrEnum):
+    """How the audit of one episode ended."""
+
     ACCEPTED = "accepted"
     REJECTED = "rejected"  # the miner's fault
     UNDECIDED = "undecided"  # our own outage, which costs the miner nothing
@@ -30,6 +32,10 @@ class Breach(Record):
         return f"{self.check}: {self.detail}{measured}{limit}"
 
 
+# By check: its breach, or None if it passed. A check that did not run is absent.
+Findings = dict[str, Breach | None]
+
+
 class Verdict(Record):
     """What the audit found in one slot."""
 
@@ -41,3 +47,8 @@ class Verdict(Record):
     margin_sum: float = 0  # of margins clipped at their limit, for the pooled test
     strained_stop: bool = False  # it ended early on a token that clearly lost the draw
     reward: float | None = None  # the verifier's own
+
+    @classmethod
+    def rejected(cls, group: int, slot: int, breach: Breach) -> "Verdict":
+        """Return the verdict on a slot that has this breach, and was never scored."""
+        return cls(group=group, slot=slot, outcome=Outcome.REJECTED, breaches=(breach,))

@@ -6,59 +6,62 @@ from dataclasses import replace
 from grail.network.store import Store
 from grail.network.subnet import Subnet
 from grail.network.wallet import Hotkey
-from grail.protocol.audit import unbroken_run
-from grail.protocol.binding import binding
+from grail.proof import Proof
 from grail.protocol.commitment import Seal, SealKind
+from grail.protocol.episode import Group, Noise
 from grail.protocol.errors import OutageError
 from grail.protocol.hashing import sha256_hex
-from grail.protocol.rollout import Assignment, Group
-from grail.submissions.codec import encode_group
-from grail.submissions.manifest import (
+from grail.protocol.revision import unbroken_run
+from grail.protocol.seeds import Assignment
+from grail.submissions.format import (
     CHECKPOINT_FILE,
     MANIFEST_FILE,
     GroupEntry,
     SubmissionManifest,
+    encode_group,
     miner_prefix,
     part_name,
     submission_prefix,
 )
+from grail.window import WindowContext
 
 PART_BYTES = 4 << 20
 
 log = logging.getLogger(__name__)
 
 
-def sign_group(hotkey: Hotkey, assignment: Assignment, group: Group) -> Group:
-    rollouts = tuple(
-        replace(rollout, signature=hotkey.sign(binding(assignment, group, slot)))
-        for slot, rollout in enumerate(group.rollouts)
+def sign_group(hotkey: Hotkey, proof: Proof, assignment: Assignment, group: Group) -> Group:
+    """Return the group with each episode signed."""
+    episodes = tuple(
+        replace(each, signature=hotkey.sign(proof.binding(assignment, group.number, slot, each)))
+        for slot, each in enumerate(group.episodes)
     )
-    return replace(group, rollouts=rollouts)
+    return replace(group, episodes=episodes)
 
 
 def prune_submissions(subnet: Subnet, window: int) -> None:
-    """A validator that was down goes back over its whole history, and voids what is gone."""
+    """Delete our submissions that no validator can still ask for, even after its downtime."""
     kept = subnet.constants.history_blocks + subnet.constants.unreadable_offset
     subnet.prune(miner_prefix(subnet.hotkey.address), before=window - kept)
 
 
 class SubmissionWriter:
-    """Uploads each part as it fills, so that little is left to send at the deadline."""
+    """Signs a window's groups, and uploads each part as it fills, to leave little for the end."""
 
     def __init__(
         self,
         store: Store,
         hotkey: Hotkey,
-        assignment: Assignment,
-        checkpoint_manifest: bytes,
+        context: WindowContext,
+        noise: Noise,
         part_bytes: int = PART_BYTES,
     ) -> None:
         self._store = store
         self._hotkey = hotkey
-        self._assignment = assignment
-        self._checkpoint_manifest = checkpoint_manifest
+        self._context = context
+        self.assignment = context.assignment(hotkey.address, noise)
         self._part_bytes = part_bytes
-        self._prefix = submission_prefix(assignment.hotkey, assignment.window)
+        self._prefix = submission_prefix(hotkey.address, context.window)
         self._part = 0
         self._buffer = bytearray()
         self._entries: list[GroupEntry] = []
@@ -72,11 +75,12 @@ class SubmissionWriter:
         return sum(entry.length for entry in self._entries)
 
     def add(self, group: Group) -> None:
-        self.add_encoded(
-            group.number, encode_group(sign_group(self._hotkey, self._assignment, group))
-        )
+        """Sign a graded and proved group, and add it."""
+        signed = sign_group(self._hotkey, self._context.proof, self.assignment, group)
+        self.add_encoded(group.number, encode_group(signed))
 
     def add_encoded(self, number: int, data: bytes) -> None:
+        """Add a group's bytes to the current part, and upload that if it is full."""
         self._entries.append(
             GroupEntry(
                 number=number,
@@ -96,17 +100,17 @@ class SubmissionWriter:
     def finish(self) -> Seal:
         """Upload the rest and the manifest. The seal counts once it is on chain."""
         self._flush()
-        assignment = self._assignment
+        assignment = self.assignment
         envelope = SubmissionManifest(
             hotkey=assignment.hotkey,
             window=assignment.window,
             checkpoint=assignment.checkpoint,
             randomness=assignment.randomness.hex(),
             noise=assignment.noise,
-            proof=assignment.proof,
+            proof=self._context.proof.version,
             groups=tuple(self._entries),
         ).sign(self._hotkey)
-        self._store.write(self._prefix + CHECKPOINT_FILE, self._checkpoint_manifest)
+        self._store.write(self._prefix + CHECKPOINT_FILE, self._context.checkpoint.signed_manifest)
         self._store.write(self._prefix + MANIFEST_FILE, envelope.encode())
         groups = unbroken_run(entry.number for entry in self._entries)
         return Seal(SealKind.SUBMISSION, assignment.window, envelope.digest, groups)

@@ -1,4 +1,4 @@
-"""Logs on standard error, and perhaps in a file. Each line carries the role and its window."""
+"""Log lines, and foreign text made safe for a terminal."""
 
 import json
 import logging
@@ -6,11 +6,14 @@ from datetime import UTC, datetime
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
-from grail.telemetry.text import printable
-
 _FILE_BYTES = 64 << 20
 
 _logger = logging.getLogger("grail")
+
+
+def printable(text: str) -> str:
+    """One line with every control character spelled out, safe for a terminal or a log."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 class _Formatter(logging.Formatter):

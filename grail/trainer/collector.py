@@ -11,9 +11,9 @@ from grail.envs.task import Task
 from grail.generate.torch_engine import TorchEngine
 from grail.model.language_model import LanguageModel
 from grail.network.subnet import Subnet
-from grail.network.threads import in_background
 from grail.protocol.errors import OutageError
-from grail.reports.consensus import failed_miners
+from grail.reports import failed_miners
+from grail.runtime.threads import in_background
 from grail.trainer.batch import collect_batch
 from grail.trainer.group import TrainingGroup
 from grail.trainer.training import Training

@@ -15,7 +15,7 @@ from grail.model.scoring import Replay, score_group
 from grail.protocol.constants import MAINNET
 from grail.protocol.errors import ConfigError
 from grail.protocol.hashing import tagged_hash
-from grail.protocol.rollout import Assignment
+from grail.protocol.seeds import Assignment
 from grail.telemetry.events import Events
 from grail.telemetry.logs import now_working_on
 from grail.trainer.group import TrainingGroup

@@ -10,13 +10,14 @@ from pydantic import ValidationError
 from grail.checkpoint.weights import Weights
 from grail.envs.mix import Mix
 from grail.envs.task import Task
-from grail.model.files import CONFIG_FILE, TOKENIZER_FILES, expand_home, read_json, resolve_model
+from grail.model.files import CONFIG_FILE, TOKENIZER_FILES, read_json, resolve_model
 from grail.model.tokenizer import Tokenizer
+from grail.protocol.episode import ProofVersion
 from grail.protocol.errors import ConfigError
 from grail.protocol.hashing import tagged_hash
 from grail.protocol.policy import Policy, Sampling, ThinkingMode, Tolerances
-from grail.protocol.rollout import ProofVersion
 from grail.protocol.schema import describe
+from grail.runtime.files import expand_home
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path
 
 from grail.checkpoint.feed import Checkpoint, CheckpointFeed, published_for
-from grail.checkpoint.output import staged
 from grail.checkpoint.publish import Parent, announced_link
 from grail.model.files import resolve_model
 from grail.network.subnet import Subnet
 from grail.protocol.errors import ConfigError, GrailError, OutageError, SetUpError
+from grail.runtime.files import staged
 from grail.telemetry.events import Events
 from grail.telemetry.logs import now_working_on
 from grail.trainer.collector import Collected, Collector
@@ -57,7 +57,7 @@ class Trainer:
                     raise self.publisher.failure  # with no checkpoint at all, nobody can work
                 self.training.take_due_steps()
                 while True:
-                    with self._subnet.riding_out_outages():
+                    with self._subnet.retry_on_outage():
                         window = self._collector.ahead or self._freshest(window)
                         self.train(window, overlap=True)
                         window += step
@@ -79,7 +79,7 @@ class Trainer:
             chain.head()  # which tells the supervisor that we are alive
         try:
             collect = partial(self._collector.collect, window)
-            collected = self._subnet.persist(collect, sealed + constants.window_blocks)
+            collected = self._subnet.retry_until(collect, sealed + constants.window_blocks)
         except SetUpError:
             raise
         except GrailError as error:

@@ -11,7 +11,7 @@ from grail.protocol.commitment import Commitment
 from grail.protocol.errors import MalformedError, OutageError
 from grail.protocol.judging import window_credit
 from grail.protocol.verdict import Breach
-from grail.reports.report import MinerAudit
+from grail.reports import MinerAudit
 from grail.submissions.reader import Submission, Terms
 from grail.validator.copies import Place, find_repeats
 from grail.validator.fetching import fetch_in_turn

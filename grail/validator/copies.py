@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from grail.protocol import v5
+from grail.protocol.episode import Group
 from grail.protocol.hashing import tagged_hash
-from grail.protocol.rollout import Group
 from grail.protocol.verdict import Breach
 
 Place = tuple[str, int, int]  # hotkey, group, slot

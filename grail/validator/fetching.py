@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
 
-from grail.network.threads import in_background
+from grail.runtime.threads import in_background
 from grail.validator.sample import Fetched
 
 _AHEAD = 32

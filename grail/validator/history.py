@@ -8,7 +8,7 @@ from grail.protocol.constants import Constants
 from grail.protocol.errors import ConfigError
 from grail.protocol.judging import Tally, find_failure, tally
 from grail.protocol.policy import Policy
-from grail.reports.report import MinerAudit
+from grail.reports import MinerAudit
 
 _FORMAT = 1
 _SCHEMA = f"""

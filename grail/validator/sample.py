@@ -5,8 +5,8 @@ import time
 from dataclasses import dataclass, field
 
 from grail.protocol.audit import audit_sample
+from grail.protocol.episode import Group
 from grail.protocol.errors import MalformedError, OutageError
-from grail.protocol.rollout import Group
 from grail.protocol.verdict import Breach, Outcome, Verdict
 from grail.submissions.reader import BrokenSealError, Submission
 from grail.validator.copies import Sighting, sightings_in

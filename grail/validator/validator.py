@@ -13,7 +13,7 @@ from grail.network.subnet import Subnet
 from grail.protocol.errors import GrailError, OutageError, SetUpError
 from grail.protocol.verdict import Outcome
 from grail.protocol.weights import compute_weights
-from grail.reports.report import MinerAudit, Report, publish_report
+from grail.reports import MinerAudit, Report, publish_report
 from grail.telemetry.events import Events
 from grail.telemetry.logs import now_working_on
 from grail.validator.audit import Audit
@@ -41,7 +41,7 @@ class Validator:
     def run(self) -> NoReturn:
         is_findable = False
         while True:
-            with self.subnet.riding_out_outages():
+            with self.subnet.retry_on_outage():
                 is_findable = is_findable or self._publish_credentials()
                 self.validate(self.next_window())
 
@@ -60,7 +60,9 @@ class Validator:
         self.subnet.chain.wait_for(window + constants.audit_offset)
         started = time.monotonic()
         try:
-            audit = self.subnet.persist(partial(self._open_audit, window), self._last_try(window))
+            audit = self.subnet.retry_until(
+                partial(self._open_audit, window), self._last_try(window)
+            )
         except SetUpError:
             raise
         except GrailError as error:
@@ -132,7 +134,7 @@ class Validator:
 
     def _publish(self, report: Report) -> None:
         try:
-            self.subnet.persist(
+            self.subnet.retry_until(
                 partial(publish_report, self.subnet, report), self._last_try(report.window)
             )
         except OutageError as error:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from grail.network.chain import RateLimitedError
 from grail.network.subnet import Subnet
 from grail.protocol.errors import ConfigError, OutageError
-from grail.reports.report import Report
+from grail.reports import Report
 from grail.telemetry.events import Events
 from grail.validator.history import History
 

@@ -8,12 +8,10 @@ import torch
 import zstandard
 from safetensors.torch import load_file, save_file
 
-from grail.checkpoint.delta import layout
-from grail.checkpoint.delta.chunk import encode_chunk, patch_chunk
+from grail.checkpoint.delta import patch as layout
+from grail.checkpoint.delta.chunk import Ranking, encode_chunk, patch_chunk
 from grail.checkpoint.delta.container import Delta, write_delta
-from grail.checkpoint.delta.diff import diff
-from grail.checkpoint.delta.patch import patch
-from grail.checkpoint.delta.ranks import Ranking
+from grail.checkpoint.delta.patch import diff, patch
 from grail.checkpoint.manifest import FileEntry
 from grail.checkpoint.weights import Weights
 from grail.protocol.errors import ConfigError, MalformedError, UnknownRevisionError

@@ -13,7 +13,7 @@ from grail.generate.servers.engine import ServerEngine
 from grail.generate.servers.process import ServerProcess
 from grail.generate.servers.sglang import SGLang
 from grail.generate.torch_engine import TorchEngine
-from grail.model.placement import Placement
+from grail.model.device import Placement
 from tests.support.engine_server import EngineServer, attached
 from tests.support.generation import assert_seeded, generate, requests
 from tests.support.models import loaded, write_tiny_model

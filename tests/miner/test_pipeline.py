@@ -18,7 +18,7 @@ from grail.miner.proof import ProofJob, prove
 from grail.miner.provers import Provers
 from grail.model.scoring import Replay
 from grail.protocol.errors import ConfigError, OutageError
-from grail.protocol.rollout import Assignment
+from grail.protocol.seeds import Assignment
 from tests.support.models import CPU, loaded, random_tokens
 
 

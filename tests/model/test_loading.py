@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
+from grail.model.device import choose_placement
 from grail.model.files import require_scorable, resolve_model
-from grail.model.placement import choose_placement
 from grail.model.tokenizer import Tokenizer
 from grail.protocol.errors import ConfigError
 from tests.support.models import STOPS, VOCABULARY, WORDS, loaded, write_tiny_model

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from grail.model.row import Row
+from grail.model.batch import Row
 
 
 @pytest.mark.parametrize("seed", range(20))

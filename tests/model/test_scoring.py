@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from grail.model import scoring
-from grail.model.placement import Placement
+from grail.model.device import Placement
 from grail.model.scoring import Replay, batches, score_group
 from grail.protocol.draw import token_noise
 from tests.support.models import (

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from grail.network.local.ledger import Ledger
+from grail.network.local.chain import Ledger
 from grail.network.local.network import LEDGER_FILE, connect_local
 from grail.network.wallet import write_hotkey
 from tests.support.live.s3 import MinioServer

@@ -10,8 +10,8 @@ import pytest
 from grail.network.lease import LIFE_BLOCKS, Lease
 from grail.ops.janitor import holding
 from grail.protocol.errors import ConfigError
-from grail.reports.report import prune_reports
-from grail.submissions.manifest import submission_prefix
+from grail.reports import prune_reports
+from grail.submissions.format import submission_prefix
 from grail.submissions.writer import prune_submissions
 
 FIRST, SECOND = "1" * 64, "2" * 64

@@ -11,7 +11,7 @@ import pytest
 
 from grail.protocol.commitment import Seal, SealKind
 from grail.protocol.constants import LOCAL
-from grail.submissions.manifest import MANIFEST_FILE, submission_prefix
+from grail.submissions.format import MANIFEST_FILE, submission_prefix
 from tests.support.commands import grail
 from tests.support.live import node, s3
 from tests.support.live.run import Run

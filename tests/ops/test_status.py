@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
+from grail.verify.examine import CHECKS
 from typer.testing import CliRunner
 
 from grail.cli.inspect import app
@@ -11,8 +12,7 @@ from grail.localnet.cheats.sampling import BestOfN
 from grail.ops.status.remedies import REMEDIES
 from grail.protocol.errors import ConfigError
 from grail.protocol.verdict import Breach
-from grail.reports.report import publish_report
-from grail.verify.examine import CHECKS
+from grail.reports import publish_report
 from tests.support.net import with_rollout
 
 

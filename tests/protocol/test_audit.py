@@ -2,8 +2,8 @@ import random
 from collections import Counter
 
 import pytest
-
 from grail.protocol.audit import audit_sample, audit_sizes, unbroken_run
+
 from grail.protocol.constants import MAINNET
 
 

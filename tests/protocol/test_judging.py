@@ -1,9 +1,9 @@
 from math import comb
 
 import pytest
+from grail.protocol.judging import Tally, allowed_rejections, find_failure, tally, window_credit
 
 from grail.protocol.constants import MAINNET
-from grail.protocol.judging import Tally, allowed_rejections, find_failure, tally, window_credit
 from grail.protocol.verdict import Breach, Outcome, Verdict
 from tests.support.records import policy, sampling
 

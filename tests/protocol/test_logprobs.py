@@ -2,7 +2,6 @@ import math
 
 import numpy as np
 import pytest
-
 from grail.protocol.logprobs import challenged_positions, logprob_error, logprob_limit
 
 

@@ -3,8 +3,7 @@ from collections import Counter
 from dataclasses import replace
 
 from grail.protocol.hashing import shuffled, tagged_hash
-from grail.protocol.rollout import Assignment
-from grail.protocol.seeds import beacon_round, problem_seed, rollout_seed
+from grail.protocol.seeds import Assignment, beacon_round, problem_seed, rollout_seed
 
 
 def test_fields_are_hashed_after_their_lengths():

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 import torch
+from grail.protocol.sketch import compare_sketch, make_sketch, sketch_positions
 
 from grail.protocol.errors import MalformedError
-from grail.protocol.sketch import compare_sketch, make_sketch, sketch_positions
 
 
 def states(length, seed=0):

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 import torch
+from grail.protocol.sketch import make_v5_sketch
+from grail.verify import checks_v5
 
 from grail.network.wallet import is_signed_by
 from grail.protocol import v5
-from grail.protocol.sketch import make_v5_sketch
-from grail.verify import checks_v5
 from tests.support.records import vectors
 
 SKETCHES = vectors("v5/sketches.json")

@@ -1,9 +1,9 @@
 import random
 
 import pytest
+from grail.protocol.weights import compute_weights
 
 from grail.protocol.constants import MAINNET
-from grail.protocol.weights import compute_weights
 from tests.support.records import vectors
 
 CAPPED = [case for case in vectors("v5/weights.json")["cases"] if case["cap_enabled"]]

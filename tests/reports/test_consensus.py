@@ -1,7 +1,6 @@
 import pytest
 
-from grail.reports.consensus import failed_miners
-from grail.reports.report import Report, publish_report
+from grail.reports import Report, failed_miners, publish_report
 
 MINER = "5" * 48
 

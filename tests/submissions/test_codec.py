@@ -2,13 +2,14 @@ import random
 
 import numpy as np
 import pytest
+from grail.protocol.binding import binding
+from grail.protocol.sketch import sketch_size
 from safetensors.numpy import load, save
 
-from grail.protocol.binding import binding
+from grail.protocol.episode import Group, Rollout
 from grail.protocol.errors import MalformedError
-from grail.protocol.rollout import Assignment, Group, Rollout
-from grail.protocol.sketch import sketch_size
-from grail.submissions.codec import decode_group, encode_group, max_group_bytes
+from grail.protocol.seeds import Assignment
+from grail.submissions.format import decode_group, encode_group, max_group_bytes
 
 ASSIGNMENT = Assignment("hotkey", 30, b"r", "c", "sglang", "v6")
 

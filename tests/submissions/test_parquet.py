@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from grail.protocol.errors import MalformedError
-from grail.submissions.parquet import decode_parquet, read_parquet
+from grail.public_network.parquet import decode_parquet, read_parquet
 from tests.support.parquet import PARQUET, edited, table
 
 

@@ -8,12 +8,12 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from grail.envs.last_word import _NOUNS
+from grail.model.device import DeviceConfig
 from grail.model.language_model import LanguageModel
-from grail.model.placement import Placement
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CPU = Placement(torch.device("cpu"), torch.float32, threads=1)
-CPU_BF16 = Placement(torch.device("cpu"), torch.bfloat16, threads=1)
+CPU = DeviceConfig(device="cpu", dtype="float32", threads=1)
+CPU_BF16 = DeviceConfig(device="cpu", dtype="bfloat16", threads=1)
 
 STOPS = [0, 1, 2, 3, 4, 5]
 WORDS = [
@@ -60,8 +60,8 @@ def write_tiny_model(folder, family="llama", seed=0, template=TEMPLATE, **overri
     return folder
 
 
-def loaded(folder, placement=CPU):
-    model = LanguageModel(placement)
+def loaded(folder, device=CPU):
+    model = LanguageModel(device)
     model.load(folder)
     return model
 

@@ -4,27 +4,21 @@ from dataclasses import replace
 
 from grail.checkpoint.cache import CheckpointCache
 from grail.checkpoint.feed import CheckpointFeed
-from grail.cli.method import build_method
-from grail.cli.recipe import build_recipe
 from grail.cli.settings import LocalnetSettings
 from grail.generate.torch_engine import TorchEngine
 from grail.miner.miner import Miner
 from grail.model.language_model import LanguageModel
-from grail.network.local.chain import LocalChain
-from grail.network.local.ledger import Ledger
+from grail.network.local.chain import Ledger, LocalChain
 from grail.network.local.network import LEDGER_FILE, connect_local
 from grail.network.wallet import write_hotkey
 from grail.protocol.constants import LOCAL
 from grail.protocol.hashing import tagged_hash
-from grail.reports.report import read_report
+from grail.reports import read_report
 from grail.telemetry.events import Events
-from grail.trainer.learning.ranks import Ranks
-from grail.trainer.limits import Limits
-from grail.trainer.trainer import Trainer
-from grail.trainer.training import Training
 from grail.validator.history import History
 from grail.validator.validator import Validator
 from tests.support.models import CPU
+from tests.support.training import start_trainer
 
 
 class ImpatientChain(LocalChain):
@@ -36,10 +30,9 @@ class ImpatientChain(LocalChain):
 
 
 class Net:
-    def __init__(self, folder, model, provers, placement=CPU, **settings):
-        self.folder, self.provers, self.placement = folder, provers, placement
+    def __init__(self, folder, model, provers, device=CPU, **settings):
+        self.folder, self.provers, self.device = folder, provers, device
         self.settings = LocalnetSettings(train_model_id=str(model), **settings)
-        self.recipe = build_recipe(self.settings)
         self.uids = {}
         self.ledger = Ledger.create(folder / LEDGER_FILE, b"test", owner=self.address("trainer"))
         self.owner = self.subnet("trainer")
@@ -69,12 +62,11 @@ class Net:
         (self.folder / name).mkdir(exist_ok=True)
         return self.folder / name
 
-    def new_trainer(self, method=None, limits=None, ranks=None, **changes):
-        state, recipe = self.state("trainer"), replace(self.recipe, **changes)
-        method = replace(build_method(self.settings), **method or {})
-        ranks, events = ranks or Ranks(self.placement), Events(state)
-        training = Training(ranks, method, limits or Limits(), state, events)
-        trainer = Trainer(self.owner, self.feed(self.owner), recipe, training, state, events)
+    def new_trainer(self, limits=None, workers=None, **changes):
+        """A trainer that has published, under our settings with these changes."""
+        settings = self.settings.model_copy(update=changes)
+        feed, state = self.feed(self.owner), self.state("trainer")
+        trainer = start_trainer(self.owner, feed, settings, self.device, state, limits, workers)
         trainer.publish()
         trainer.publisher.wait()
         return trainer
@@ -84,10 +76,7 @@ class Net:
         self.trainer.publisher.wait()
 
     def miner(self, name, kind=Miner):
-        subnet, engine = (
-            self.subnet(name),
-            TorchEngine(LanguageModel(self.placement), batch_groups=4),
-        )
+        subnet, engine = self.subnet(name), TorchEngine(LanguageModel(self.device), batch_groups=4)
         return kind(subnet, self.feed(subnet), engine, self.provers, Events(self.state(name)), 3)
 
     def validator(self, name="validator", stake=1):
@@ -95,20 +84,20 @@ class Net:
         subnet.commit(None)
         history = History(state / "history.sqlite", LOCAL)
         return Validator(
-            subnet, self.feed(subnet), [LanguageModel(self.placement)], history, Events(state)
+            subnet, self.feed(subnet), [LanguageModel(self.device)], history, Events(state)
         )
 
     def honest_work(self, name, window=30):
-        """A miner, its shift, and its proved but unsigned groups."""
+        """A miner, its window's context, and its proved but unsigned groups."""
         miner = self.miner(name)
-        shift = miner.prepare(window)
-        return miner, shift, sorted(miner.groups(shift), key=lambda group: group.number)
+        context = miner.prepare(window)
+        return miner, context, sorted(miner.groups(context), key=lambda group: group.number)
 
-    def submit(self, miner, shift, groups):
-        writer = miner.writer(shift)
+    def submit(self, miner, context, groups):
+        writer = miner.writer(context)
         for group in groups:
             writer.add(group)
-        miner.seal(shift, writer)
+        miner.seal(context, writer)
 
     def report(self, validator, window=30):
         """Audit the window, and read back the published report."""
@@ -120,7 +109,16 @@ class Net:
         return audit
 
 
-def with_rollout(group, slot, **changes):
-    rollouts = list(group.rollouts)
-    rollouts[slot] = replace(rollouts[slot], **changes)
-    return replace(group, rollouts=tuple(rollouts))
+def changed(episode, **changes):
+    """The episode with other fields, be they its own, its call's or its evidence's."""
+    call = {name: changes.pop(name) for name in ("prompt", "completion") if name in changes}
+    evidence = {name: changes.pop(name) for name in ("logprobs", "sketch") if name in changes}
+    if evidence:
+        changes["evidence"] = replace(episode.evidence, **evidence)
+    return replace(episode, calls=(replace(episode.call, **call),), **changes)
+
+
+def with_episode(group, slot, **changes):
+    episodes = list(group.episodes)
+    episodes[slot] = changed(episodes[slot], **changes)
+    return replace(group, episodes=tuple(episodes))

@@ -13,7 +13,7 @@ from grail.checkpoint.publish import (
     prune_checkpoints,
     publish_checkpoint,
 )
-from grail.network.local.ledger import Ledger
+from grail.network.local.chain import Ledger
 from grail.network.local.network import LEDGER_FILE, connect_local
 from grail.network.wallet import Hotkey
 from tests.support.records import policy

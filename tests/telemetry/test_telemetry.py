@@ -12,8 +12,7 @@ from grail.cli.settings import Settings
 from grail.cli.telemetry import open_events
 from grail.protocol.errors import ConfigError
 from grail.telemetry.events import EVENTS_FILE, Events
-from grail.telemetry.logs import choose_log_outputs, configure_logging, now_working_on
-from grail.telemetry.text import printable
+from grail.telemetry.logs import choose_log_outputs, configure_logging, now_working_on, printable
 
 
 def test_control_characters_are_spelled_out():

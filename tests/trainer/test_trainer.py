@@ -6,6 +6,7 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
+from grail.verify.window import open_window
 
 from grail.checkpoint.publish import prune_checkpoints
 from grail.checkpoint.weights import Weights
@@ -16,11 +17,10 @@ from grail.model.language_model import LanguageModel
 from grail.ops.checkpoints import rollback
 from grail.protocol import constants
 from grail.protocol.errors import ConfigError
-from grail.reports.consensus import failed_miners
+from grail.reports import failed_miners
 from grail.telemetry.events import Events
 from grail.trainer.batch import collect_batch
 from grail.trainer.limits import Limits
-from grail.verify.window import open_window
 from tests.support.models import CPU, write_tiny_model
 from tests.support.net import with_rollout
 from tests.support.records import sampling

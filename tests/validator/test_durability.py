@@ -6,16 +6,16 @@ import time
 from dataclasses import replace
 
 import pytest
+from grail.protocol.audit import audit_order
+from grail.verify.verifier import Verifier
 
 from grail.checkpoint.publish import Parent, Snapshot, publish_checkpoint
 from grail.localnet.cheats import MINERS
 from grail.network.local.store import FolderBucket
 from grail.protocol import constants
-from grail.protocol.audit import audit_order
 from grail.protocol.errors import OutageError
 from grail.protocol.policy import Policy
-from grail.reports.report import read_report
-from grail.verify.verifier import Verifier
+from grail.reports import read_report
 from tests.support.commands import GRAIL
 from tests.support.models import CPU, loaded
 

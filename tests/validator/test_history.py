@@ -1,10 +1,10 @@
 import pytest
+from grail.protocol.judging import Tally
 
 from grail.protocol.constants import MAINNET
 from grail.protocol.errors import ConfigError
-from grail.protocol.judging import Tally
 from grail.protocol.verdict import Breach, Outcome, Verdict
-from grail.reports.report import MinerAudit
+from grail.reports import MinerAudit
 from grail.validator.history import History
 
 MINER = "5" * 48

@@ -14,8 +14,7 @@ from grail.network.signed import Envelope
 from grail.protocol.commitment import SealKind
 from grail.protocol.errors import MalformedError, UnknownRevisionError
 from grail.protocol.hashing import tagged_hash
-from grail.submissions.codec import encode_group
-from grail.submissions.manifest import SubmissionManifest
+from grail.submissions.format import SubmissionManifest, encode_group
 from grail.submissions.writer import sign_group
 from tests.support.net import with_rollout
 

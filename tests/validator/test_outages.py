@@ -5,12 +5,12 @@ import time
 from dataclasses import replace
 
 import pytest
+from grail.protocol.audit import audit_order
+from grail.verify.verifier import Verifier
 
 from grail.network.local.store import FolderBucket
-from grail.protocol.audit import audit_order
 from grail.protocol.errors import OutageError
 from grail.validator import fetching, sample
-from grail.verify.verifier import Verifier
 
 
 def test_a_slow_bucket_holds_up_nobody_and_buys_no_undecided_window(net, monkeypatch):

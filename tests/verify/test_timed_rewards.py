@@ -1,11 +1,11 @@
 import math
 
 import pytest
-
-from grail.envs.base import Grade
 from grail.protocol.judging import Tally, find_failure
 from grail.verify.checks import check_reward
 from grail.verify.verifier import rejected
+
+from grail.envs.base import Grade
 from tests.support.records import policy
 
 

@@ -3,6 +3,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from grail.protocol.binding import binding
+from grail.verify.examine import CHECKS, Case, Examination, Rules
+from grail.verify.verifier import Verifier
 
 from grail.cli.recipe import build_recipe
 from grail.cli.settings import LocalnetSettings
@@ -12,13 +15,11 @@ from grail.generate.torch_engine import TorchEngine
 from grail.miner.proof import ProofJob, assemble, prove
 from grail.model.scoring import score_group
 from grail.network.wallet import write_hotkey
-from grail.protocol.binding import binding
 from grail.protocol.draw import noise_keys, row_states, token_states
-from grail.protocol.rollout import Assignment, Group, Rollout
+from grail.protocol.episode import Group, Rollout
+from grail.protocol.seeds import Assignment
 from grail.protocol.verdict import Outcome
 from grail.submissions.writer import sign_group
-from grail.verify.examine import CHECKS, Case, Examination, Rules
-from grail.verify.verifier import Verifier
 from tests.support.models import CPU, CPU_BF16, STOPS, VOCABULARY, loaded, write_tiny_model
 from tests.support.net import with_rollout
 

@@ -7,7 +7,7 @@ from grail.checkpoint.feed import CheckpointFeed
 from grail.localnet.plan import TRAINER
 from grail.network.local.network import connect_local, local_store
 from grail.protocol.errors import MissingObjectError
-from grail.reports.report import read_report
+from grail.reports import read_report
 from tests.support.processes import survivors
 from tools.soak.storm import STEP, VALIDATORS, Storm
 

@@ -21,11 +21,11 @@ from grail.generate.servers.engine import ServerEngine
 from grail.generate.servers.sglang import SGLang
 from grail.miner.miner import Miner, Shift
 from grail.miner.provers import Provers
-from grail.model.placement import Placement
-from grail.network.threads import in_background
+from grail.model.device import Placement
 from grail.protocol.constants import MAINNET
-from grail.protocol.rollout import Assignment, Group
-from grail.protocol.seeds import rollout_seed
+from grail.protocol.episode import Group
+from grail.protocol.seeds import Assignment, rollout_seed
+from grail.runtime.threads import in_background
 from grail.telemetry.events import Events
 from grail.trainer.recipe import Recipe
 

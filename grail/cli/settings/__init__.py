@@ -4,12 +4,12 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from grail.cli.settings.base import DeviceName
 from grail.cli.settings.miner import MinerSettings
 from grail.cli.settings.node import NodeSettings, ValidatorSettings
 from grail.cli.settings.policy import PolicySettings
 from grail.cli.settings.telemetry import TelemetrySettings
 from grail.cli.settings.trainer import TrainerSettings
+from grail.config import DeviceName
 from grail.protocol.constants import MAINNET
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, SecretStr
 
-from grail.cli.settings.base import AnyCase, Group, Listed, setting
+from grail.config import AnyCase, Config, Listed, setting
 
 EngineName = Literal["sglang", "vllm", "torch"]
 
@@ -35,7 +35,7 @@ _Gpus = Annotated[tuple[Annotated[int, Field(ge=0, le=99)], ...], Listed]
 _Urls = Annotated[tuple[Annotated[str, AfterValidator(_server_url)], ...], Listed]
 
 
-class MinerSettings(Group):
+class MinerSettings(Config):
     """Miner"""
 
     pipeline_backend: Annotated[EngineName | None, AnyCase] = setting(

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, SecretStr
 
-from grail.cli.settings.base import AnyCase, Group, Listed, setting
+from grail.config import AnyCase, Config, Listed, setting
 
 _NETWORKS = ("finney", "test", "archive", "devnet", "local")
 
@@ -56,7 +56,7 @@ _Network = Annotated[
 ]
 
 
-class NetworkSettings(Group):
+class NetworkSettings(Config):
     netuid: int | None = _live(None, "The subnet. `BT_NETUID` works too", ge=1, lt=4096)
     network: _Network = _live("finney", "`finney` is mainnet, and `test` testnet")
     chain_endpoint: _NodeUrl | None = _live(None, "A node's URL, instead of the network's own")

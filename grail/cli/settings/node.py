@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from grail.cli.settings.base import AnyCase, DeviceName, Folder, Group, Listed, setting
 from grail.cli.settings.network import NetworkSettings
+from grail.config import AnyCase, Config, DeviceName, Folder, Listed, setting
 from grail.protocol.schema import Address
 
 
@@ -36,7 +36,7 @@ class NodeSettings(NetworkSettings):
     )
 
 
-class ValidatorSettings(Group):
+class ValidatorSettings(Config):
     """Validator"""
 
     validator_devices: Annotated[tuple[DeviceName, ...], Listed] = setting(

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from grail.cli.settings.base import AnyCase, Group, setting
+from grail.config import AnyCase, Config, setting
 from grail.protocol.constants import MAINNET
 from grail.protocol.policy import (
     DEFAULT_TOLERANCES,
@@ -14,7 +14,7 @@ from grail.protocol.policy import (
 )
 
 
-class PolicySettings(Group):
+class PolicySettings(Config):
     """Policy (set on the trainer)"""
 
     env_id: str = setting(

@@ -2,10 +2,10 @@
 
 from typing import Annotated, Literal
 
-from grail.cli.settings.base import AnyCase, Folder, Group, setting
+from grail.config import AnyCase, Config, Folder, setting
 
 
-class TelemetrySettings(Group):
+class TelemetrySettings(Config):
     """Telemetry"""
 
     log_format: Annotated[Literal["text", "json"], AnyCase] = setting("text", "Or `json`")

@@ -2,11 +2,11 @@
 
 from typing import Annotated, Literal
 
-from grail.cli.settings.base import AnyCase, Group, setting
+from grail.config import AnyCase, Config, setting
 from grail.trainer.method import Estimator, Objective, Schedule, Strategy
 
 
-class TrainerSettings(Group):
+class TrainerSettings(Config):
     """Trainer"""
 
     train_model_id: str | None = setting(

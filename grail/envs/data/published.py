@@ -2,7 +2,6 @@
 
 from functools import lru_cache
 from pathlib import Path
-from weakref import WeakValueDictionary
 
 from pydantic import ValidationError
 
@@ -15,24 +14,17 @@ from grail.protocol.schema import describe
 # In base64 this still fits a delta's header, so an owner can change the data between windows.
 MAX_PUBLISHED_BYTES = 40 << 20
 
-# Data that this process read from its source, and so holds with its held-out rows.
-_originals: WeakValueDictionary[str, Dataset] = WeakValueDictionary()
-
 
 def encode_rows(dataset: Dataset) -> bytes:
     return b"".join(row.model_dump_json().encode() + b"\n" for row in dataset.train)
 
 
-def hold_original(dataset: Dataset) -> str:
-    """Returns the digest, under which `open_rows` finds it for as long as the caller keeps it."""
-    digest = sha256_hex(encode_rows(dataset))
-    _originals[digest] = dataset
-    return digest
+def digest_of(dataset: Dataset) -> str:
+    """Return the digest by which a policy names these training rows."""
+    return sha256_hex(encode_rows(dataset))
 
 
 def open_rows(digest: str, folder: Path) -> Dataset:
-    if original := _originals.get(digest):
-        return original
     try:
         with (folder / data_file(digest)).open("rb") as file:
             content = file.read(MAX_PUBLISHED_BYTES + 1)

@@ -8,8 +8,8 @@ from typing import ClassVar, Protocol
 from pydantic import BaseModel
 
 from grail.generate.servers.endpoint import Calls, Endpoint
+from grail.protocol.episode import Noise
 from grail.protocol.policy import Sampling
-from grail.protocol.rollout import Noise
 
 QUICK_SECONDS = 30
 UPDATE_SECONDS = 600

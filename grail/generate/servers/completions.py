@@ -12,9 +12,9 @@ from grail.generate.engine import EngineError, Request
 from grail.generate.servers.api import Answer, Ask
 from grail.generate.servers.endpoint import Calls, UnavailableError
 from grail.generate.servers.host import Host, Served
+from grail.protocol.episode import Tokens
 from grail.protocol.errors import GrailError, OutageError
 from grail.protocol.policy import Sampling
-from grail.protocol.rollout import Tokens
 
 _FAULTS = 6  # in a row, before a completion is given up
 _PAUSE_SECONDS = 0.05

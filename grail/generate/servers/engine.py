@@ -9,9 +9,9 @@ from grail.generate.servers.api import Api
 from grail.generate.servers.completions import Completions
 from grail.generate.servers.host import Host, Served
 from grail.generate.servers.process import ServerProcess
+from grail.protocol.episode import Tokens
 from grail.protocol.errors import ProtocolViolationError
 from grail.protocol.policy import Sampling
-from grail.protocol.rollout import Tokens
 
 _QUEUED_SHARE = 0.125  # of a server's running requests, waiting there so that it never runs dry
 _POLL_SECONDS = 0.05

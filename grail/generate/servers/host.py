@@ -12,10 +12,10 @@ from grail.generate.servers.api import Api, Ask
 from grail.generate.servers.endpoint import Calls, UnavailableError
 from grail.generate.servers.process import ServerProcess
 from grail.model.files import CONFIG_FILE, read_json, weight_files
-from grail.network.threads import in_background
 from grail.protocol.errors import GrailError, OutageError
 from grail.protocol.hashing import tagged_hash
 from grail.protocol.policy import Sampling
+from grail.runtime.threads import in_background
 
 _START_SECONDS = 1800  # compiling kernels for a large model takes many minutes
 PAUSED_SECONDS = 120

@@ -18,7 +18,7 @@ from grail.generate.servers.api import (
     VersionReply,
 )
 from grail.generate.servers.endpoint import Calls, Endpoint, RefusedError
-from grail.protocol.rollout import Noise
+from grail.protocol.episode import Noise
 
 # SGLang keeps the last few positions of its context for itself, and would clamp the budget.
 _SPARE_POSITIONS = 8

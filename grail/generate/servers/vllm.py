@@ -18,8 +18,8 @@ from grail.generate.servers.api import (
     VersionReply,
 )
 from grail.generate.servers.endpoint import Calls, Endpoint, RefusedError, UnavailableError
+from grail.protocol.episode import Noise
 from grail.protocol.errors import OutageError
-from grail.protocol.rollout import Noise
 
 
 class _Choice(BaseModel):

@@ -9,7 +9,7 @@ import torch
 
 from grail.generate.groups import Draft, Order, assigned_order
 from grail.miner.miner import Miner, Shift
-from grail.protocol.rollout import Group, Rollout
+from grail.protocol.episode import Group, Rollout
 from grail.protocol.sketch import TOP_K, make_sketch
 
 _MADE_UP_LOGPROB = -0.5

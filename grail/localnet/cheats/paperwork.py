@@ -11,9 +11,9 @@ from grail.generate.groups import Draft, Order
 from grail.localnet.cheats.forging import Pad, fabricated_group
 from grail.miner.miner import Miner, Shift
 from grail.protocol.audit import audit_sample
+from grail.protocol.episode import Group
 from grail.protocol.errors import GrailError
-from grail.protocol.rollout import Group
-from grail.submissions.manifest import part_name, submission_prefix
+from grail.submissions.format import part_name, submission_prefix
 from grail.submissions.reader import Submission, Terms
 from grail.submissions.writer import PART_BYTES, SubmissionWriter
 

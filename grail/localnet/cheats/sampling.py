@@ -11,14 +11,14 @@ import torch
 
 from grail.generate.groups import Draft, Order
 from grail.miner.miner import Miner, Shift
+from grail.model.device import choose_placement
 from grail.model.head import Draws, Logits
 from grail.model.language_model import LanguageModel
-from grail.model.placement import choose_placement
 from grail.model.scoring import score_group
 from grail.protocol.draw import draw_position
+from grail.protocol.episode import Tokens
 from grail.protocol.hashing import tagged_int
 from grail.protocol.judging import margin_limit
-from grail.protocol.rollout import Tokens
 
 
 class BestOfN(Miner):

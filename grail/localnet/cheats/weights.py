@@ -10,7 +10,7 @@ from torch import Tensor
 
 from grail.miner.miner import Miner, Shift
 from grail.model.files import weight_files
-from grail.model.rounding import is_layer_matrix, rounded
+from grail.model.quantization import is_layer_matrix, rounded
 
 
 class _OtherWeights(Miner):

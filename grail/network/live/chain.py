@@ -1,4 +1,4 @@
-"""`Chain` on Bittensor."""
+"""The Bittensor chain."""
 
 import logging
 import math
@@ -12,10 +12,9 @@ import bittensor as bt
 
 from grail.network.chain import Block, Metagraph, Neuron, RateLimitedError, require_valid_weights
 from grail.network.live.extrinsics import RefusedError, submit
-from grail.network.live.records import from_record, to_info
 from grail.network.live.rpc import Connection, NoAnswerError, Operation
 from grail.network.wallet import Hotkey
-from grail.protocol.errors import ConfigError, OutageError
+from grail.protocol.errors import ConfigError, OutageError, ProtocolViolationError
 
 _POLLS_PER_BLOCK = 12
 _MIN_POLL_SECONDS = 0.05
@@ -25,6 +24,9 @@ _SUBTENSOR = bt.storage.SubtensorModule
 _COMMITMENTS: Any = bt.storage.Commitments.CommitmentOf
 
 _Result = TypeVar("_Result")
+# Only `RawN` fields always reach us as hex. The SDK checks neither limit.
+_FIELD_BYTES = 128
+_FIELDS = 3
 
 log = logging.getLogger(__name__)
 
@@ -233,3 +235,21 @@ class LiveChain:
     def _read(self, what: str, operation: Operation[_Result]) -> _Result:
         self._on_use()
         return self._connection.read(what, operation)
+
+
+def to_info(data: bytes) -> dict[str, Any]:
+    if not 0 < len(data) <= _FIELDS * _FIELD_BYTES:
+        raise ProtocolViolationError(f"the chain has no record of {len(data)} bytes")
+    chunks = (data[start : start + _FIELD_BYTES] for start in range(0, len(data), _FIELD_BYTES))
+    return {"fields": [{f"Raw{len(chunk)}": chunk} for chunk in chunks]}
+
+
+def from_record(record: Any) -> bytes | None:
+    """None for no record, and for one with other fields than ours: any hotkey may write those."""
+    try:
+        fields = [next(iter(field.items())) for field in record["info"]["fields"]]
+        if not all(kind.startswith("Raw") for kind, _ in fields):
+            return None
+        return b"".join(bytes.fromhex(value.removeprefix("0x")) for _, value in fields)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return None

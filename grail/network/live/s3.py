@@ -16,8 +16,8 @@ import botocore.session
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from grail.network.threads import in_background
 from grail.protocol.errors import MissingObjectError, OutageError
+from grail.runtime.threads import in_background
 
 PARALLEL_PARTS = 8
 # Beyond its timeout, a transfer gets a second for this many bytes.

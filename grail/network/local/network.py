@@ -2,9 +2,7 @@
 
 from pathlib import Path
 
-from grail.network.local.beacon import LocalBeacon
-from grail.network.local.chain import LocalChain
-from grail.network.local.ledger import Ledger
+from grail.network.local.chain import Ledger, LocalBeacon, LocalChain
 from grail.network.local.store import FolderStore
 from grail.network.subnet import Subnet
 from grail.network.wallet import Hotkey

@@ -13,15 +13,16 @@ from grail.generate.engine import Engine
 from grail.generate.groups import assigned_order, generate_groups
 from grail.generate.torch_engine import TorchEngine
 from grail.miner.proof import ProofJob, assemble, prove, rewards_of
-from grail.model.placement import Placement
+from grail.model.device import Placement
 from grail.network.wallet import Hotkey
 from grail.ops.calibration.variants import Variant
 from grail.protocol.binding import binding
 from grail.protocol.constants import MAINNET
+from grail.protocol.episode import Floats, Group
 from grail.protocol.errors import ProtocolViolationError
 from grail.protocol.hashing import tagged_hash
 from grail.protocol.logprobs import challenged_positions, logprob_error
-from grail.protocol.rollout import Assignment, Floats, Group
+from grail.protocol.seeds import Assignment
 from grail.protocol.sketch import compare_sketch
 from grail.protocol.verdict import Verdict
 from grail.submissions.writer import sign_group

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from grail.model.attention import Attend
+from grail.model.device import Placement
 from grail.model.language_model import LanguageModel
-from grail.model.placement import Placement
-from grail.model.rounding import is_layer_matrix, rounded
+from grail.model.quantization import is_layer_matrix, rounded
 
 
 @dataclass(frozen=True)

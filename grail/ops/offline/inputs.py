@@ -10,11 +10,11 @@ from grail.checkpoint.weights import Weights
 from grail.envs.task import Task
 from grail.model.tokenizer import Tokenizer
 from grail.ops.offline.own import OwnSubmission, read_limited
-from grail.ops.offline.public import PublicSubmission
 from grail.protocol.constants import MAINNET
 from grail.protocol.errors import ConfigError, MalformedError, UnknownRevisionError
 from grail.protocol.policy import Policy, Sampling
 from grail.protocol.schema import parse_json
+from grail.public_network.submission import PublicSubmission
 from grail.verify.examine import Rules
 
 

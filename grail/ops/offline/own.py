@@ -11,8 +11,7 @@ from grail.ops.offline.results import RolloutResult
 from grail.protocol.constants import MAINNET
 from grail.protocol.errors import MalformedError
 from grail.protocol.verdict import Breach
-from grail.submissions.codec import max_group_bytes
-from grail.submissions.manifest import CHECKPOINT_FILE, SubmissionManifest
+from grail.submissions.format import CHECKPOINT_FILE, SubmissionManifest, max_group_bytes
 from grail.submissions.reader import BrokenSealError, read_group
 from grail.verify.examine import CHECKS, Rules
 from grail.verify.verifier import examine_group

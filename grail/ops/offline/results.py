@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from grail.model.tokenizer import Tokenizer
-from grail.protocol.rollout import Tokens
+from grail.protocol.episode import Tokens
 from grail.protocol.verdict import Breach
 
 _CONTEXT_TOKENS = 8

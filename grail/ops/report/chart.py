@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 
-from grail.telemetry.text import printable
+from grail.telemetry.logs import printable
 
 Points = Sequence[tuple[float, float]]
 

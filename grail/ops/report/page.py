@@ -11,7 +11,7 @@ from markupsafe import Markup
 from grail.ops.report.chart import Points, line_chart
 from grail.ops.sealed import Sealed
 from grail.protocol.judging import margin_limit
-from grail.telemetry.text import printable
+from grail.telemetry.logs import printable
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from grail.network.chain import Neuron
 from grail.network.subnet import Subnet
-from grail.network.threads import in_parallel
 from grail.protocol.errors import GrailError, MissingObjectError
-from grail.reports.report import Report, read_report
+from grail.reports import Report, read_report
+from grail.runtime.threads import in_parallel
 
 _AT_ONCE = 16
 _LATE_WINDOWS = 3  # by which a validator's newest report may trail the chain

@@ -13,7 +13,7 @@ from grail.protocol.commitment import Commitment, SealKind
 from grail.protocol.constants import Constants
 from grail.protocol.errors import ConfigError
 from grail.protocol.verdict import Breach, Outcome
-from grail.reports.report import MinerAudit, Report
+from grail.reports import MinerAudit, Report
 
 _AGREEING_CREDIT = 0.05  # of the cap: validators can differ on a rollout that is near a limit
 _SMALLEST_WEIGHT = 0.5 / 65535  # of the largest

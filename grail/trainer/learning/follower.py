@@ -4,8 +4,8 @@ import sys
 
 import torch
 
-from grail.model.placement import Placement
-from grail.telemetry.lifetime import end_with_parent
+from grail.model.device import Placement
+from grail.runtime.process import end_with_parent
 from grail.trainer.learning.launch import joined
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from dataclasses import replace
 import torch
 import torch.distributed as dist
 
-from grail.model.placement import Placement
+from grail.model.device import Placement
 from grail.protocol.errors import ConfigError
 from grail.trainer.learning.ranks import SILENCE, Ranks
 from grail.trainer.learning.team import Team

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.tensor import DTensor
 
-from grail.model.placement import Placement
+from grail.model.device import Placement
 from grail.protocol.errors import ConfigError, OutageError
 from grail.trainer.group import TrainingGroup
 from grail.trainer.learning.optimizer import AdamW, learning_rate

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from grail.model.row import Row
+from grail.model.batch import Row
 from grail.model.scoring import batches
 from grail.trainer.group import TrainingGroup
 

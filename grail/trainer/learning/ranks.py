@@ -14,7 +14,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import torch
 import torch.distributed as dist
 
-from grail.model.placement import Placement
+from grail.model.device import Placement
 from grail.protocol.errors import GrailError, OutageError
 from grail.trainer.learning.learner import Learner
 from grail.trainer.learning.team import Team

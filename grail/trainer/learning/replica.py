@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from grail.model.device import Placement
 from grail.model.language_model import LanguageModel
-from grail.model.placement import Placement
 from grail.trainer.learning.kernels import choose_attention, tune_layers
 from grail.trainer.learning.scorer import Scorer
 from grail.trainer.method import Method

@@ -12,9 +12,9 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from grail.model.attention import ATTENTION
+from grail.model.device import Placement
 from grail.model.files import weight_files
 from grail.model.language_model import LanguageModel, does_not_fit
-from grail.model.placement import Placement
 from grail.trainer.learning.kernels import choose_attention, tune_layers
 from grail.trainer.learning.scorer import Scorer
 from grail.trainer.learning.team import Team

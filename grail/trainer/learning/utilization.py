@@ -4,7 +4,7 @@ import time
 
 import torch
 
-from grail.model.placement import Placement
+from grail.model.device import Placement
 
 
 def peak_flops(placement: Placement) -> float:

@@ -10,7 +10,7 @@ from contextlib import suppress
 import pytest
 
 from grail.protocol.constants import LOCAL
-from grail.reports.report import read_report
+from grail.reports import read_report
 from grail.telemetry.events import Events
 from tests.support.commands import GRAIL
 

@@ -4,7 +4,7 @@ import time
 
 from grail.cli.connect import connect
 from grail.cli.settings import Settings
-from grail.cli.settings.base import variable_name
+from grail.config import variable_name
 from grail.network.wallet import write_hotkey
 from tests.support.live.node import Node
 from tests.support.live.relay import PUBLIC_KEY, Relay

@@ -1,1 +1,0 @@
-"""Reading the public grail network's checkpoints. Private."""

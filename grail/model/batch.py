@@ -1,0 +1,106 @@
+"""Calls packed into one row without padding, as a prefix tree: what they share stands once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from grail.protocol.episode import Call, Tokens
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A run of the row, which continues the first `position` tokens of the sequence before it.
+
+    The row holds the tree in depth-first order, so no segment needs another parent than that.
+    """
+
+    position: int
+    length: int
+
+
+@dataclass(frozen=True, eq=False)
+class PackedBatch:
+    """The input of one forward pass. Results come per sampled token, in the order of `calls`."""
+
+    calls: tuple[Call, ...]
+    input_ids: Tokens
+    segments: tuple[Segment, ...]
+    paths: tuple[Indices, ...]  # for each call, where its tokens are in the row
+
+    @classmethod
+    def pack(cls, calls: Sequence[Call], feed_last: bool = False) -> "PackedBatch":
+        """Pack calls that have a prompt and a completion.
+
+        A completion's last token predicts nothing, so only `feed_last` puts it in the row.
+        """
+        end = None if feed_last else -1
+        sequences = [np.concatenate((c.prompt, c.completion[:end]), dtype=np.int32) for c in calls]
+        runs, segments, paths, size = [], [], {}, 0
+        previous, path = np.empty(0, np.int32), np.empty(0, np.int64)
+        # In sorted order, a sequence shares with the one before it all that it shares with any.
+        for index in sorted(range(len(calls)), key=lambda index: sequences[index].tobytes()):
+            shared = _common_prefix(previous, sequences[index])
+            previous, new = sequences[index], sequences[index][shared:]
+            path = paths[index] = np.concatenate((path[:shared], size + np.arange(len(new))))
+            if len(new):
+                runs.append(new)
+                segments.append(Segment(shared, len(new)))
+                size += len(new)
+        in_order = tuple(paths[index] for index in range(len(calls)))
+        return cls(tuple(calls), np.concatenate(runs), tuple(segments), in_order)
+
+    def __len__(self) -> int:
+        return len(self.input_ids)
+
+    @cached_property
+    def position_ids(self) -> Indices:
+        return np.concatenate([s.position + np.arange(s.length) for s in self.segments])
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        """Each call's number of sampled tokens."""
+        return [len(call.completion) for call in self.calls]
+
+    @cached_property
+    def targets(self) -> Tokens:
+        """The sampled tokens, which alone are scored and carry loss."""
+        return np.concatenate([call.completion for call in self.calls])
+
+    @cached_property
+    def logits_indices(self) -> Indices:
+        """The loss mask, as the place in the row that predicts each target. Places can repeat."""
+        pairs = zip(self.calls, self.paths, strict=True)
+        return np.concatenate([p[len(c.prompt) - 1 :][: len(c.completion)] for c, p in pairs])
+
+    def only(self, index: int) -> "PackedBatch":
+        """Return the same row, masked to one of its calls."""
+        return replace(self, calls=(self.calls[index],), paths=(self.paths[index],))
+
+    def padded(self, multiple: int) -> "PackedBatch":
+        """Return the batch padded by a segment of its own, so a compiled graph sees few shapes."""
+        if not (padding := -len(self) % multiple):
+            return self
+        segments = (*self.segments, Segment(0, padding))
+        return replace(self, input_ids=np.pad(self.input_ids, (0, padding)), segments=segments)
+
+
+def runs_within(lengths: Sequence[int], budget: int) -> Iterator[slice]:
+    """Cut items into consecutive runs of at most `budget` tokens. A longer item goes alone."""
+    start = used = 0
+    for index, length in enumerate(lengths):
+        if used and used + length > budget:
+            yield slice(start, index)
+            start, used = index, 0
+        used += length
+    yield slice(start, len(lengths))
+
+
+def _common_prefix(first: Tokens, second: Tokens) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length

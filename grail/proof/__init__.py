@@ -1,0 +1,16 @@
+"""The proofs of revision 1, and the one place that picks between them."""
+
+from grail.proof.base import Proof
+from grail.proof.v5 import ProofV5
+from grail.proof.v6 import ProofV6
+from grail.protocol.episode import ProofVersion
+from grail.protocol.policy import Policy
+
+__all__ = ["PROOFS", "Proof", "proof_for"]
+
+PROOFS: dict[ProofVersion, type[Proof]] = {"v5": ProofV5, "v6": ProofV6}
+
+
+def proof_for(policy: Policy, stop_ids: frozenset[int] | None) -> Proof:
+    """Return the policy's proof, under its sampling and tolerances."""
+    return PROOFS[policy.proof](policy.sampling, stop_ids, policy.tolerances)

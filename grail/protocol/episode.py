@@ -1,0 +1,74 @@
+"""Calls, episodes and groups: the one form of a rollout, from the engine to the loss."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Tokens = NDArray[np.int32]
+Floats = NDArray[np.float32]
+Noise = Literal["sglang", "vllm"]
+ProofVersion = Literal["v5", "v6"]
+
+ASSISTANT = "assistant"
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """One request to the policy, and the tokens that it sampled."""
+
+    prompt: Tokens
+    completion: Tokens  # with its stop token
+    seed: int | None = None  # never stored: a verifier derives its own
+    role: str = ASSISTANT
+    # For training, from our own scoring pass at the sampling temperature. Never a miner's.
+    logprobs: Floats | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """What a miner's proof pass attaches to an episode, to show which model ran."""
+
+    logprobs: Floats  # one per sampled token, at temperature 1
+    sketch: bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Episode:
+    """One rollout: the calls of one slot. Grading, proving and signing each fill in a field."""
+
+    calls: tuple[Call, ...]
+    reward: float | None = None
+    evidence: Evidence | None = None
+    signature: bytes = b""
+
+    @property
+    def call(self) -> Call:
+        """The only call of a one-turn episode."""
+        [call] = self.calls
+        return call
+
+    @property
+    def sampled_tokens(self) -> int:
+        return sum(len(call.completion) for call in self.calls)
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """The episodes of one problem. An episode's slot is its index."""
+
+    number: int
+    episodes: tuple[Episode, ...]
+
+    @property
+    def calls(self) -> list[Call]:
+        return [call for episode in self.episodes for call in episode.calls]
+
+    @property
+    def rewards(self) -> list[float]:
+        """Each episode's reward. Raises `ValueError` if one has not been graded."""
+        rewards = [episode.reward for episode in self.episodes if episode.reward is not None]
+        if len(rewards) < len(self.episodes):
+            raise ValueError(f"group {self.number} has not been graded")
+        return rewards

@@ -1,1 +1,0 @@
-"""What a validator publishes about a window. Private."""

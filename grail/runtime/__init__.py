@@ -1,0 +1,1 @@
+"""What any process needs: threads, child processes, signals and files."""

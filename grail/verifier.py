@@ -1,0 +1,178 @@
+"""The one verifier: validators, the trainer and offline tools all check episodes with it."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from grail.envs.base import Grade
+from grail.envs.task import Prompt, Task
+from grail.model.language_model import LanguageModel
+from grail.model.scoring import Scores
+from grail.network.wallet import is_signed_by
+from grail.proof import Proof
+from grail.protocol.episode import Call, Episode, Group, Tokens
+from grail.protocol.errors import OutageError
+from grail.protocol.seeds import Assignment
+from grail.protocol.verdict import Breach, Findings, Outcome, Verdict
+from grail.window import WindowContext
+
+_REWARD_SLACK = 1e-6
+# A grade that took this share of its time limit here may have run out of time elsewhere.
+_SLOW_GRADE = 0.1
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class Verification:
+    """A slot's verdict, with the findings and the scores that it rests on."""
+
+    verdict: Verdict
+    findings: Findings
+    scores: Scores | None  # None if the episode failed before it reached the model
+
+
+@dataclass(frozen=True)
+class Verifier:
+    """Checks episodes on a loaded model. Without a task, prompts and rewards go unchecked."""
+
+    model: LanguageModel
+    proof: Proof
+    task: Task | None = None
+
+    @classmethod
+    def load(cls, model: LanguageModel, context: WindowContext) -> "Verifier":
+        """Load a window's checkpoint into `model`, and return the verifier of that window."""
+        model.load(context.checkpoint.folder)
+        return cls(model, context.proof, context.task)
+
+    def verify(
+        self,
+        assignment: Assignment,
+        group: Group,
+        slots: Sequence[int],
+        challenge: bytes,
+        may_grade: bool = True,
+    ) -> list[Verification]:
+        """Check these slots of a group in one scoring pass, and return a result for each."""
+        proof, number = self.proof, group.number
+        prompt = self.task.assigned_prompt(assignment, number) if self.task else None
+        episodes = {slot: group.episodes[slot] for slot in slots}
+        bindings = {s: proof.binding(assignment, number, s, e) for s, e in episodes.items()}
+        findings = {
+            slot: self._exact_checks(assignment.hotkey, bindings[slot], episode, prompt)
+            for slot, episode in episodes.items()
+        }
+
+        def sound() -> list[int]:
+            return [slot for slot in slots if not any(findings[slot].values())]
+
+        # Only what passed those reaches the model, so that no id or length can harm it.
+        calls = {
+            s: replace(episodes[s].call, seed=assignment.episode_seed(number, s)) for s in sound()
+        }
+        scored = proof.score(self.model, [*calls.values()], assignment.noise) if calls else []
+        scores = dict(zip(calls, scored, strict=True))
+        for slot, own in scores.items():
+            findings[slot] |= proof.check_evidence(
+                episodes[slot], own, assignment.randomness, challenge, bindings[slot]
+            )
+
+        # Text that is rejected already may have been made to stall or break a grader.
+        grades = self._grade(prompt, {s: episodes[s] for s in sound()}) if may_grade else {}
+        for slot, grade in grades.items():
+            claimed = episodes[slot].reward
+            findings[slot]["reward"] = check_reward(claimed, grade, proof.reward_tolerance)
+        return [
+            self._conclude(number, slot, findings[slot], scores.get(slot), grades.get(slot))
+            for slot in slots
+        ]
+
+    def _exact_checks(
+        self, hotkey: str, binding: bytes, episode: Episode, prompt: Prompt | None
+    ) -> Findings:
+        findings = {
+            "signature": check_signature(hotkey, binding, episode.signature),
+            "tokens": check_tokens(episode.call, len(self.model.head), self.model.context_length),
+        }
+        if prompt:
+            findings["prompt"] = check_prompt(episode.call.prompt, prompt.tokens)
+        return findings | self.proof.check_ending(episode.call)
+
+    def _grade(self, prompt: Prompt | None, episodes: dict[int, Episode]) -> dict[int, Grade]:
+        """Grade by slot. If our grader fails, none is graded."""
+        if not (self.task and prompt):
+            return {}
+        try:
+            grades = self.task.grade_all(prompt, [*episodes.values()])
+        except OutageError as error:
+            log.error("rewards are not checked: %s", error)
+            return {}
+        return dict(zip(episodes, grades, strict=True))
+
+    def _conclude(
+        self, group: int, slot: int, findings: Findings, scores: Scores | None, grade: Grade | None
+    ) -> Verification:
+        breaches = tuple(breach for breach in findings.values() if breach)
+        outcome = Outcome.UNDECIDED if self.task and grade is None else Outcome.ACCEPTED
+        verdict = Verdict(
+            group=group,
+            slot=slot,
+            outcome=Outcome.REJECTED if breaches else outcome,
+            breaches=breaches,
+            tokens=len(scores.logprobs) if scores else 0,
+            margin_sum=self.proof.margin_sum(scores) if scores else 0.0,
+            strained_stop=self.proof.is_strained_stop(scores) if scores else False,
+            reward=grade.reward if grade else None,
+        )
+        return Verification(verdict, findings, scores)
+
+
+def check_signature(hotkey: str, message: bytes, signature: bytes) -> Breach | None:
+    """Require the miner's signature on a message."""
+    if is_signed_by(hotkey, message, signature):
+        return None
+    return Breach(check="signature", detail="not signed by the miner", conclusive=True)
+
+
+def check_prompt(claimed: Tokens, expected: Tokens) -> Breach | None:
+    """Require the prompt that the group's seed gives."""
+    if np.array_equal(claimed, expected):
+        return None
+    return Breach(check="prompt", detail="not the problem that its seed gives", conclusive=True)
+
+
+def check_tokens(call: Call, vocabulary: int, context: int) -> Breach | None:
+    """Require ids and a length that the model can take."""
+    prompt, tokens = call.prompt, np.concatenate((call.prompt, call.completion))
+    outside = np.flatnonzero((tokens < 0) | (tokens >= vocabulary))
+    if len(outside):
+        return Breach(
+            check="tokens",
+            detail="id outside the vocabulary:",
+            value=int(tokens[outside[0]]),
+            limit=vocabulary - 1,
+            position=int(outside[0]) - len(prompt) if outside[0] >= len(prompt) else None,
+            conclusive=True,
+        )
+    if len(tokens) > context:
+        detail = "longer than the model's context:"
+        return Breach(
+            check="tokens", detail=detail, value=len(tokens), limit=context, conclusive=True
+        )
+    return None
+
+
+def check_reward(claimed: float | None, own: Grade, relative: float) -> Breach | None:
+    """Compare a claimed reward with ours. Only our clock can say that timing explains a gap."""
+    if claimed is None or not math.isfinite(claimed):
+        return Breach(check="reward", detail="not finite")
+    if math.isclose(claimed, own.reward, rel_tol=relative, abs_tol=_REWARD_SLACK):
+        return None
+    if own.clock_share is not None and own.clock_share >= _SLOW_GRADE:
+        return None
+    check = "reward" if own.clock_share is None else "timed_reward"
+    return Breach(check=check, detail="not the grader's, claimed", value=claimed, limit=own.reward)

@@ -1,1 +1,0 @@
-"""The one verifier: rollouts in, verdicts out. Private."""

@@ -1,0 +1,62 @@
+"""What a window is mined, audited and trained under. All roles work it out the same way."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from grail.checkpoint.feed import Checkpoint, CheckpointFeed
+from grail.envs.data.rows import Dataset
+from grail.envs.task import Task
+from grail.network.subnet import Subnet
+from grail.proof import Proof, proof_for
+from grail.protocol.constants import Constants
+from grail.protocol.episode import Noise
+from grail.protocol.policy import Policy
+from grail.protocol.revision import Revision
+from grail.protocol.seeds import Assignment
+
+
+@dataclass(frozen=True, eq=False)
+class WindowContext:
+    """A window with its randomness, its checkpoint, and the task and rules that this names."""
+
+    window: int
+    randomness: bytes
+    checkpoint: Checkpoint
+    task: Task
+
+    @classmethod
+    def open(
+        cls,
+        subnet: Subnet,
+        feed: CheckpointFeed,
+        window: int,
+        datasets: Mapping[str, Dataset] | None = None,
+    ) -> "WindowContext":
+        """Fetch the window's checkpoint, and wait for its randomness.
+
+        `datasets` are those that the caller has read from their source, as `Task.open` takes them.
+        """
+        checkpoint = feed.for_window(window)
+        task = Task.open(checkpoint.manifest.policy, checkpoint.folder, datasets)
+        return cls(window, subnet.window_randomness(window), checkpoint, task)
+
+    @property
+    def policy(self) -> Policy:
+        return self.task.policy
+
+    @property
+    def revision(self) -> Revision:
+        return self.checkpoint.revision
+
+    @property
+    def constants(self) -> Constants:
+        return self.revision.constants
+
+    @cached_property
+    def proof(self) -> Proof:
+        return proof_for(self.policy, self.task.tokenizer.stop_ids)
+
+    def assignment(self, hotkey: str, noise: Noise) -> Assignment:
+        """Return a miner's part in this window."""
+        return Assignment(hotkey, self.window, self.randomness, self.checkpoint.digest, noise)
