@@ -1,0 +1,1 @@
+"""The RL library: losses, advantages, learner, parallelism and state. Private."""

@@ -1,0 +1,107 @@
+"""A run: the model that it starts from, its data, and the policy that follows from them."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from grail.checkpoint.weights import Weights
+from grail.envs.mix import Mix, read_mix
+from grail.envs.task import Task
+from grail.model.files import CONFIG_FILE, TOKENIZER_FILES, read_json, resolve_model
+from grail.model.tokenizer import Tokenizer
+from grail.protocol.constants import MAINNET
+from grail.protocol.errors import ConfigError
+from grail.protocol.hashing import tagged_hash
+from grail.protocol.policy import Policy, Sampling, Tolerances
+from grail.protocol.schema import describe
+from grail.runtime.files import expand_home
+from grail.trainer.config import RunConfig
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run's config, with its origin settled and its data read."""
+
+    config: RunConfig
+    origin: str | int | None  # a model's name or folder, a window of ours, or the announced run
+    mix: Mix
+    announced_id: str | None = None  # for the last kind of origin
+
+    @classmethod
+    def of(cls, config: RunConfig, mix: Mix | None = None) -> "Run":
+        """Settle the origin and read the data. `mix` is for a caller that has read it already."""
+        origin = _origin(config)
+        return cls(RunConfig.of(config), origin, mix or read_mix(config.env_id, config.env_data))
+
+    @cached_property
+    def id(self) -> str:
+        """Another origin starts a new run. A folder counts by its content, wherever it lies."""
+        if self.origin is None and self.announced_id:
+            return self.announced_id
+        if isinstance(self.origin, str) and expand_home(self.origin).is_dir():
+            folder = resolve_model(self.origin)
+            files = ((folder / name).read_bytes() for name in (CONFIG_FILE, "tokenizer.json"))
+            return tagged_hash("run", Weights.open(folder).hash(), *files).hex()[:16]
+        return tagged_hash("run", str(self.origin).lower()).hex()[:16]
+
+    def side_files(self, folder: Path) -> dict[str, bytes]:
+        """Return what is published beside the weights of the model in `folder`."""
+        from grail.model.language_model import read_config
+
+        # The tokenizer's files keep their exact bytes, which the policy's digest covers.
+        files = {n: (folder / n).read_bytes() for n in TOKENIZER_FILES if (folder / n).exists()}
+        config = read_config(folder) | {"dtype": "bfloat16", "torch_dtype": "bfloat16"}
+        return files | self.mix.files() | {CONFIG_FILE: json.dumps(config, indent=2).encode()}
+
+    def policy(self, folder: Path, revision: int = MAINNET.revision) -> Policy:
+        """Return the policy for the model in `folder`, unless miners could not work under it."""
+        return self.task(folder, revision).policy
+
+    def task(self, folder: Path, revision: int = MAINNET.revision) -> Task:
+        """Open that policy's task, with its held-out rows."""
+        config, longest = self.config, self.config.trainer_max_length
+        context = read_json(folder / CONFIG_FILE).get("max_position_embeddings")
+        try:
+            policy = Policy(
+                run_id=self.id,
+                revision=revision,
+                proof=config.proof,
+                envs=self.mix.specs,
+                sampling=Sampling(
+                    max_tokens=config.gen_max_tokens,
+                    temperature=config.gen_temperature,
+                    top_p=config.gen_top_p,
+                    top_k=config.gen_top_k,
+                    repetition_penalty=config.gen_repetition_penalty,
+                ),
+                context_length=min(longest, context) if isinstance(context, int) else longest,
+                thinking_mode=config.thinking_mode,
+                tolerances=Tolerances(
+                    margin=config.tolerance_margin,
+                    mean_margin=config.tolerance_mean_margin,
+                    sketch_error=config.tolerance_sketch_error,
+                ),
+                tokenizer_digest=Tokenizer(folder).digest,
+            )
+        except ValidationError as error:
+            raise ConfigError(describe(error)) from None
+        task = Task.open(policy, folder, self.mix.datasets)
+        for env in task.envs:  # raises if no prompt fits
+            task.prompt_of(env, lambda attempt: attempt, "train")
+        return task
+
+
+def _origin(config: RunConfig) -> str | int | None:
+    mode, window = config.train_model_mode, config.train_checkpoint_window
+    if mode == "latest":
+        return None
+    if mode != "hf" and window is not None:
+        return window
+    if mode == "window":
+        raise ConfigError("no window: pass --from-window, or set GRAIL_TRAIN_CHECKPOINT_WINDOW")
+    if config.train_model_id is None:
+        raise ConfigError("no model: pass --model, or set GRAIL_TRAIN_MODEL_ID")
+    return config.train_model_id
