@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 
 
 class MinerAudit(Record):
+    """One miner's result in one window."""
+
     hotkey: Address
     claimed: Count = 0  # rollouts in the unbroken run of groups from 0
     verdicts: Annotated[tuple[Verdict, ...], FailFast()] = ()
@@ -37,9 +39,11 @@ class MinerAudit(Record):
     failure: Breach | None = None  # why the miner has no weight for the coming windows
 
     def count(self, outcome: Outcome) -> int:
+        """Count the audited episodes that had this outcome."""
         return sum(verdict.outcome == outcome for verdict in self.verdicts)
 
     def breaches(self) -> Iterable[Breach]:
+        """Yield every breach, of the seal and of each episode."""
         if self.void:
             yield self.void
         for verdict in self.verdicts:
@@ -47,6 +51,8 @@ class MinerAudit(Record):
 
 
 class Report(Document):
+    """A validator's audits of one window, and the weights that follow from its history."""
+
     KIND: ClassVar[str] = "report"
     MAX_BYTES: ClassVar[int] = 6 << 20
 
@@ -68,20 +74,23 @@ def _key(validator: str, window: int) -> str:
 
 
 def prune_reports(subnet: Subnet, window: int) -> None:
+    """Delete our reports that are over a day older than `window`."""
     kept = _KEPT_WINDOWS * subnet.constants.window_blocks
     subnet.prune(_prefix(subnet.hotkey.address), before=window - kept)
 
 
 def publish_report(subnet: Subnet, report: Report) -> None:
+    """Sign a report, and write it to our bucket."""
     subnet.store.write(_key(report.hotkey, report.window), report.sign(subnet.hotkey).encode())
 
 
 def read_report(bucket: Bucket, validator: str, window: int) -> Report:
+    """Read a validator's report of a window, and check its signature."""
     return Report.open(bucket.read(_key(validator, window), Report.MAX_BYTES), validator, window)
 
 
 def failed_miners(subnet: Subnet, window: int) -> set[str]:
-    """Those whom a stake majority of reporting validators had failed before `window`."""
+    """Return those whom a stake majority of reporting validators had failed before `window`."""
     block = window + subnet.constants.seal_offset
     records = subnet.commitments(block)
     against: Counter[str] = Counter()

@@ -1,6 +1,6 @@
 """What a window is mined, audited and trained under. All roles work it out the same way."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,8 +12,9 @@ from grail.proof import Proof, proof_for
 from grail.protocol.constants import Constants
 from grail.protocol.episode import Noise
 from grail.protocol.policy import Policy
-from grail.protocol.revision import Revision
+from grail.protocol.revision import Revision, Tally
 from grail.protocol.seeds import Assignment
+from grail.protocol.verdict import Breach, Verdict
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,3 +61,8 @@ class WindowContext:
     def assignment(self, hotkey: str, noise: Noise) -> Assignment:
         """Return a miner's part in this window."""
         return Assignment(hotkey, self.window, self.randomness, self.checkpoint.digest, noise)
+
+    def find_failure(self, verdicts: Sequence[Verdict], earlier: Tally) -> Breach | None:
+        """Return why these verdicts fail a miner whose recent record is `earlier`, if they do."""
+        rate = self.proof.honest_rejection_rate
+        return self.revision.find_failure(verdicts, earlier, self.policy, rate)

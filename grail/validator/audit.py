@@ -1,105 +1,194 @@
-"""One window's audit: who is sampled when, on which device, and for how long."""
+"""One window's audit: draw each miner's sample, fetch it, and verify it on a free device."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
+from functools import partial
 
 from grail.network.subnet import Subnet
-from grail.protocol.audit import audit_order, audit_sizes
 from grail.protocol.commitment import Commitment
+from grail.protocol.episode import Group
 from grail.protocol.errors import MalformedError, OutageError
-from grail.protocol.judging import window_credit
-from grail.protocol.verdict import Breach
+from grail.protocol.verdict import Breach, Outcome, Verdict
 from grail.reports import MinerAudit
-from grail.submissions.reader import Submission, Terms
-from grail.validator.copies import Place, find_repeats
-from grail.validator.fetching import fetch_in_turn
-from grail.validator.sample import Fetched, Sampled, verify_sample
-from grail.verify.verifier import Verifier, rejected
+from grail.runtime.threads import in_background
+from grail.submissions.reader import BrokenSealError, Submission
+from grail.validator.copies import Fingerprint, SlotKey, find_copies, fingerprints
+from grail.verifier import Verifier
+from grail.window import WindowContext
 
+# For one attempt at one miner. The next attempt goes on from what has arrived.
+FETCH_SECONDS = 60
+# A fetch that takes longer is passed over until it ends.
+SLOW_FETCH_SECONDS = 10
+# After this long on one miner its answers are no longer graded, or slow ones could stall the audit.
+GRADING_SECONDS = 30
+
+_PREFETCHED = 32
 # An audit that starts late gets this many blocks: a third of a window, so that we catch up.
 _LATE_BLOCKS = 10
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class SampleResult:
+    """What is kept of a verified sample, once its groups have been let go."""
+
+    credited_groups: int
+    verdicts: list[Verdict]
+    fingerprints: list[Fingerprint]  # if the proof rejects copies
+
+
+@dataclass
+class Sample:
+    """One miner's audited slots. All of them are fetched before any forward pass is spent."""
+
+    submission: Submission
+    challenge: bytes
+    slots: dict[int, list[int]]  # by group
+
+    _groups: dict[int, Group | Breach] = field(default_factory=dict, init=False)
+    _upload_times: dict[int, float] = field(default_factory=dict, init=False)
+
+    @classmethod
+    def draw(cls, submission: Submission, challenge: bytes, size: int) -> "Sample":
+        """Draw `size` slots of a submission."""
+        hotkey, groups = submission.assignment.hotkey, submission.credited_groups
+        slots = submission.context.revision.audit_sample(challenge, hotkey, groups, size)
+        return cls(submission, challenge, slots)
+
+    def fetch(self) -> None:
+        """Fetch the groups that have not arrived yet.
+
+        Raises `OutageError` or `BrokenSealError` if one cannot be had in time.
+        """
+        deadline = time.monotonic() + FETCH_SECONDS
+        for number in self.slots.keys() - self._groups.keys():
+            if time.monotonic() > deadline:
+                raise OutageError(f"{len(self._groups)} of {len(self.slots)} groups came in time")
+            group = self._fetch_group(number)
+            if self.submission.context.proof.rejects_copies and isinstance(group, Group):
+                self._upload_times[number] = self.submission.uploaded(number)
+            self._groups[number] = group
+
+    def verify(self, verifier: Verifier) -> SampleResult:
+        """Verify every slot of the fetched sample."""
+        hotkey, deadline = self.submission.assignment.hotkey, time.monotonic() + GRADING_SECONDS
+        result = SampleResult(self.submission.credited_groups, [], [])
+        for number, slots in self.slots.items():
+            group = self._groups[number]
+            if isinstance(group, Breach):
+                result.verdicts.extend(Verdict.rejected(number, slot, group) for slot in slots)
+                continue
+            verdicts = self._verify_group(verifier, group, time.monotonic() < deadline)
+            result.verdicts.extend(verdicts)
+            if verifier.proof.rejects_copies:
+                passed = [v.slot for v in verdicts if v.tokens and not v.breaches]
+                uploaded = self._upload_times[number]
+                result.fingerprints.extend(fingerprints(hotkey, group, passed, uploaded))
+        return result
+
+    def _fetch_group(self, number: int) -> Group | Breach:
+        try:
+            return self.submission.group(number)
+        except BrokenSealError:
+            raise
+        except MalformedError as error:  # these are the very bytes that the miner sealed
+            return Breach(check="format", detail=str(error), conclusive=True)
+
+    def _verify_group(self, verifier: Verifier, group: Group, may_grade: bool) -> list[Verdict]:
+        assignment, slots = self.submission.assignment, self.slots[group.number]
+        try:
+            results = verifier.verify(assignment, group, slots, self.challenge, may_grade)
+        except Exception:  # our device failed, in any way: that is nobody's fault
+            log.exception("cannot verify group %d of %s", group.number, assignment.hotkey)
+            return [Verdict(group=group.number, slot=s, outcome=Outcome.UNDECIDED) for s in slots]
+        return [result.verdict for result in results]
+
+
 @dataclass
 class Audit:
+    """Audits the miners who sealed a window, in the challenge's order, until time runs out."""
+
     subnet: Subnet
-    terms: Terms
+    context: WindowContext
     records: Mapping[str, Commitment]  # of the miners who sealed
     verifiers: Sequence[Verifier]  # one per device
     challenge: bytes
-    control_read: Callable[[], object]  # raises `OutageError` if our own reads are failing
+    # Raises `OutageError` if our own reads are failing.
+    control_read: Callable[[], object] = lambda: None
 
-    _partial: dict[str, Fetched] = field(default_factory=dict, init=False)
-    _sampled: dict[str, Sampled] = field(default_factory=dict, init=False)
+    _fetching: dict[str, Sample] = field(default_factory=dict, init=False)
+    _verified: dict[str, SampleResult] = field(default_factory=dict, init=False)
     _void: dict[str, str] = field(default_factory=dict, init=False)
     _unreadable: dict[str, OutageError] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         # From the seals alone, so that what a validator can read has no bearing on any sample.
         claims = {hotkey: record.sealed_groups for hotkey, record in self.records.items()}
-        self._sizes = audit_sizes(claims, self.terms.constants)
+        self._sizes = self.context.revision.audit_sizes(claims)
 
     def run(self) -> list[MinerAudit]:
-        """Miners that are not reached in time are undecided."""
-        chain, constants = self.subnet.chain, self.terms.constants
-        end = max(self.terms.window + constants.unreadable_offset, chain.head() + _LATE_BLOCKS)
-        order = audit_order(self.challenge, self.records)
-        self._try(order, lambda: chain.head() < end)
-        if missed := set(order).difference(self._sampled, self._void, self._unreadable):
-            log.warning(
-                "window %d is out of time: %d are undecided", self.terms.window, len(missed)
-            )
+        """Return each miner's audit. Those who are not reached in time are undecided."""
+        chain, window = self.subnet.chain, self.context.window
+        end = max(window + self.context.constants.unreadable_offset, chain.head() + _LATE_BLOCKS)
+        order = self.context.revision.audit_order(self.challenge, self.records)
+        self._attempt(order, lambda: chain.head() < end)
+        if missed := set(order).difference(self._verified, self._void, self._unreadable):
+            log.warning("window %d is out of time: %d are undecided", window, len(missed))
         # Retries have no time limit, or hiding data for a while would buy an undecided window.
         while self._unreadable:
             head = chain.wait_for(min(chain.finalized() + 1, end)).number
-            self._try([hotkey for hotkey in order if hotkey in self._unreadable], lambda: True)
+            self._attempt([hotkey for hotkey in order if hotkey in self._unreadable], lambda: True)
             if head == end:
                 break
 
         if self._unreadable and self._reads_work():
             self._void |= {h: f"unreadable: {error}" for h, error in self._unreadable.items()}
-        repeats = find_repeats(s for sampled in self._sampled.values() for s in sampled.sightings)
-        return [self._result(hotkey, repeats) for hotkey in order]
+        copies = find_copies(f for result in self._verified.values() for f in result.fingerprints)
+        return [self._miner_audit(hotkey, copies) for hotkey in order]
 
-    def _try(self, hotkeys: Sequence[str], has_time: Callable[[], bool]) -> None:
+    def _attempt(self, hotkeys: Sequence[str], has_time: Callable[[], bool]) -> None:
+        """Try each of these miners once, with every device kept busy."""
         idle = list(self.verifiers)
-        running: dict[Future[Sampled], tuple[str, Verifier]] = {}
+        running: dict[Future[SampleResult], tuple[str, Verifier]] = {}
 
         def collect() -> None:
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 hotkey, verifier = running.pop(future)
                 idle.append(verifier)
-                self._sampled[hotkey] = future.result()
+                self._verified[hotkey] = future.result()
 
-        with ThreadPoolExecutor(len(idle), thread_name_prefix="audit") as threads:
-            for hotkey, fetch in fetch_in_turn(hotkeys, self._fetch, has_time):
+        try:
+            for hotkey, fetch in prefetch(hotkeys, self._fetch, has_time):
                 self._unreadable.pop(hotkey, None)
                 try:
-                    fetched = fetch.result()
+                    sample = fetch.result()
                 except MalformedError as error:
                     self._void[hotkey] = str(error)
                 except OutageError as error:
                     self._unreadable[hotkey] = error
                 else:
                     verifier = idle.pop()
-                    future = threads.submit(verify_sample, fetched, self.challenge, verifier)
-                    running[future] = (hotkey, verifier)
+                    running[in_background(partial(sample.verify, verifier))] = (hotkey, verifier)
                 if not idle:
                     collect()
             while running:
                 collect()
+        finally:
+            wait(running)  # after an error, the next attempt loads and uses the same models
 
-    def _fetch(self, hotkey: str) -> Fetched:
-        if hotkey not in self._partial:
+    def _fetch(self, hotkey: str) -> Sample:
+        if hotkey not in self._fetching:
             record = self.records[hotkey]
-            submission = Submission.open(self.subnet.store, hotkey, record, self.terms)
-            self._partial[hotkey] = Fetched.draw(submission, self._sizes[hotkey], self.challenge)
-        self._partial[hotkey].fetch_rest()
-        return self._partial.pop(hotkey)
+            submission = Submission.open(self.subnet.store, hotkey, record, self.context)
+            self._fetching[hotkey] = Sample.draw(submission, self.challenge, self._sizes[hotkey])
+        self._fetching[hotkey].fetch()
+        return self._fetching.pop(hotkey)
 
     def _reads_work(self) -> bool:
         try:
@@ -109,22 +198,56 @@ class Audit:
             return False
         return True
 
-    def _result(self, hotkey: str, repeats: Mapping[Place, Breach]) -> MinerAudit:
+    def _miner_audit(self, hotkey: str, copies: Mapping[SlotKey, Breach]) -> MinerAudit:
         if hotkey in self._void:
             void = Breach(check="seal", detail=self._void[hotkey][:400])
             return MinerAudit(hotkey=hotkey, credit=0.0, void=void)
-        if hotkey not in self._sampled:
+        if hotkey not in self._verified:
             return MinerAudit(hotkey=hotkey, credit=None)
+        context, result = self.context, self._verified[hotkey]
+        groups = result.credited_groups
         verdicts = tuple(
-            rejected(v.group, v.slot, repeat)
-            if (repeat := repeats.get((hotkey, v.group, v.slot)))
+            Verdict.rejected(v.group, v.slot, breach)
+            if (breach := copies.get((hotkey, v.group, v.slot)))
             else v
-            for v in self._sampled[hotkey].verdicts
+            for v in result.verdicts
         )
-        groups, terms = self._sampled[hotkey].groups, self.terms
         return MinerAudit(
             hotkey=hotkey,
-            claimed=groups * terms.constants.group_size,
+            claimed=groups * context.constants.group_size,
             verdicts=verdicts,
-            credit=window_credit(groups, verdicts, terms.policy.sampling, terms.constants),
+            credit=context.revision.window_credit(groups, verdicts, context.policy.sampling),
         )
+
+
+def prefetch(
+    hotkeys: Sequence[str], fetch: Callable[[str], Sample], has_time: Callable[[], bool]
+) -> Iterator[tuple[str, Future[Sample]]]:
+    """Fetch ahead of the devices, and yield the finished fetches in order until time runs out.
+
+    A slow one is passed over, so that it holds up nobody. It is yielded when it ends, even out of
+    time, or being slow would buy an undecided window.
+    """
+    waiting = deque(hotkeys)
+    ahead: deque[tuple[str, Future[Sample], float]] = deque()
+    slow: dict[Future[Sample], str] = {}
+
+    def first_slow() -> tuple[str, Future[Sample]]:
+        future = wait(slow, return_when=FIRST_COMPLETED).done.pop()
+        return slow.pop(future), future
+
+    while (waiting or ahead) and has_time():
+        while waiting and len(ahead) + len(slow) < _PREFETCHED:
+            hotkey = waiting.popleft()
+            due = time.monotonic() + SLOW_FETCH_SECONDS
+            ahead.append((hotkey, in_background(partial(fetch, hotkey)), due))
+        if not ahead or any(future.done() for future in slow):
+            yield first_slow()
+            continue
+        hotkey, future, due = ahead.popleft()
+        if wait([future], max(0, due - time.monotonic())).done:
+            yield hotkey, future
+        else:
+            slow[future] = hotkey
+    while slow:
+        yield first_slow()

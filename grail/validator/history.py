@@ -1,13 +1,14 @@
 """The validator's memory, in SQLite, keyed by hotkey so that a UID passes nothing on."""
 
 import sqlite3
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from grail.protocol.constants import Constants
 from grail.protocol.errors import ConfigError
-from grail.protocol.judging import Tally, find_failure, tally
-from grail.protocol.policy import Policy
+from grail.protocol.revision import Tally, revision_for
+from grail.protocol.verdict import Breach, Verdict
 from grail.reports import MinerAudit
 
 _FORMAT = 1
@@ -24,10 +25,11 @@ COMMIT;
 
 
 class History:
-    """Every question is about the `history_windows` windows that end at the one given."""
+    """Each miner's recent results. A query covers `history_windows` windows, up to a given one."""
 
     def __init__(self, path: Path, constants: Constants) -> None:
         self._span = constants.history_blocks
+        self._revision = revision_for(constants.preset, constants.revision)
         try:
             self._db = sqlite3.connect(path)
             [(version,)] = self._db.execute("PRAGMA user_version")
@@ -39,29 +41,37 @@ class History:
             raise ConfigError(f"{path} has format {version}, which is unknown: upgrade grail")
 
     def close(self) -> None:
+        """Close the file."""
         self._db.close()
 
     def mark(self, name: str) -> int | None:
+        """Return the window that was last stored under a name."""
         row = self._db.execute("SELECT window FROM marks WHERE name = ?", (name,)).fetchone()
         return int(row[0]) if row else None
 
     def set_mark(self, name: str, window: int) -> None:
+        """Store a window under a name, so that it outlasts a restart."""
         with self._db:
             self._db.execute("INSERT OR REPLACE INTO marks VALUES (?, ?)", (name, window))
 
-    def judge(self, window: int, audits: Sequence[MinerAudit], policy: Policy) -> list[MinerAudit]:
+    def judge(
+        self,
+        window: int,
+        audits: Sequence[MinerAudit],
+        find_failure: Callable[[Sequence[Verdict], Tally], Breach | None],
+    ) -> list[MinerAudit]:
         """Fail the miners whom these audits and their records convict, and record the window."""
         judged = []
         for audit in audits:
             earlier = self.earlier_tally(audit.hotkey, window)
-            if failure := find_failure(audit.verdicts, earlier, policy):
+            if failure := find_failure(audit.verdicts, earlier):
                 audit = audit.model_copy(update={"failure": failure, "credit": 0.0})
             judged.append(audit)
         self.record(window, judged)
         return judged
 
     def record(self, window: int, audits: Sequence[MinerAudit]) -> None:
-        """Recording a window again replaces it, so a restart may redo one."""
+        """Store a window's results. Doing so again replaces them, so a restart may redo one."""
         with self._db:
             for table in ("judged", "results"):
                 self._db.execute(
@@ -70,7 +80,7 @@ class History:
                 )
             self._db.execute("INSERT INTO judged VALUES (?)", (window,))
             for audit in audits:
-                counts = tally(audit.verdicts)
+                counts = Tally.of(audit.verdicts)
                 failed = audit.failure is not None
                 self._db.execute(
                     "INSERT INTO results VALUES (?, ?, ?, ?, ?, ?)",
@@ -78,7 +88,7 @@ class History:
                 )
 
     def earlier_tally(self, hotkey: str, window: int) -> Tally:
-        """Since the miner's last failure, so that the same rejections never fail it twice."""
+        """Count a miner's trials since its last failure, so that no rejection fails it twice."""
         rows = self._db.execute(
             "SELECT failed, trials, rejections FROM results "
             "WHERE hotkey = ? AND window > ? AND window < ? ORDER BY window",
@@ -90,7 +100,7 @@ class History:
         return total
 
     def gated(self, window: int) -> dict[str, int]:
-        """Failed miners, and the first window that can pay each again."""
+        """Return the failed miners, and the first window that can pay each again."""
         rows = self._db.execute(
             "SELECT hotkey, max(window) FROM results "
             "WHERE failed AND window > ? AND window <= ? GROUP BY hotkey",
@@ -99,18 +109,20 @@ class History:
         return {hotkey: failed_at + self._span for hotkey, failed_at in rows}
 
     def mean_credits(self, window: int) -> dict[str, float]:
-        """Over the judged windows. One with no seal counts as 0, an undecided one not at all."""
+        """Return each miner's mean credit over the judged windows. A failed miner's is 0."""
         span = (window - self._span, window)
         [(judged,)] = self._db.execute(
             "SELECT count(*) FROM judged WHERE window > ? AND window <= ?", span
         )
         rows = self._db.execute(
-            "SELECT hotkey, total(credit), count(*) - count(credit) FROM results "
-            "WHERE window > ? AND window <= ? GROUP BY hotkey",
+            "SELECT hotkey, credit FROM results WHERE window > ? AND window <= ? ORDER BY hotkey",
             span,
         )
+        credits = defaultdict(list)
+        for hotkey, credit in rows:
+            credits[hotkey].append(credit)
         gated = self.gated(window)
         return {
-            hotkey: 0.0 if hotkey in gated else total / max(1, judged - undecided)
-            for hotkey, total, undecided in rows
+            hotkey: 0.0 if hotkey in gated else self._revision.mean_credit(own, judged)
+            for hotkey, own in credits.items()
         }

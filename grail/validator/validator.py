@@ -2,24 +2,28 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import NoReturn
 
 from grail.checkpoint.feed import CheckpointFeed
+from grail.model.device import DeviceConfig, every_device
 from grail.model.language_model import LanguageModel
 from grail.network.subnet import Subnet
 from grail.protocol.errors import GrailError, OutageError, SetUpError
 from grail.protocol.verdict import Outcome
-from grail.protocol.weights import compute_weights
 from grail.reports import MinerAudit, Report, publish_report
 from grail.telemetry.events import Events
 from grail.telemetry.logs import now_working_on
 from grail.validator.audit import Audit
+from grail.validator.config import ValidatorConfig
 from grail.validator.history import History
 from grail.validator.weights import WeightSetter
-from grail.verify.window import open_window
+from grail.verifier import Verifier
+from grail.window import WindowContext
 
 _DONE = "done"  # history's mark: the last window that we are done with
 _RETRY_BLOCKS = 3  # for what fails when there is no deadline left to try until
@@ -29,6 +33,8 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Validator:
+    """Audits each window, publishes its report and sets weights."""
+
     subnet: Subnet
     feed: CheckpointFeed
     models: Sequence[LanguageModel]  # one per device
@@ -39,6 +45,7 @@ class Validator:
         self._weights = WeightSetter(self.subnet, self.history, self.events)
 
     def run(self) -> NoReturn:
+        """Validate window after window, through outages."""
         is_findable = False
         while True:
             with self.subnet.retry_on_outage():
@@ -46,7 +53,7 @@ class Validator:
                 self.validate(self.next_window())
 
     def next_window(self) -> int:
-        """After downtime, the oldest window that can still bear on weights."""
+        """Return the window to do next: after downtime, the oldest that still bears on weights."""
         constants, current = self.subnet.constants, self.subnet.current_window()
         done = self.history.mark(_DONE)
         if done is None:
@@ -54,7 +61,7 @@ class Validator:
         return max(done + constants.window_blocks, current - constants.history_blocks)
 
     def validate(self, window: int) -> None:
-        """Safe to repeat, after a kill or an outage at any point."""
+        """Wait for a window's challenge and validate it. Safe to repeat after any interruption."""
         now_working_on(window)
         constants = self.subnet.constants
         self.subnet.chain.wait_for(window + constants.audit_offset)
@@ -69,7 +76,7 @@ class Validator:
             log.warning("skipping window %d, which costs no miner anything: %s", window, error)
         else:
             report = self._report(audit, audit.run())
-            self._weights.after(report)
+            self._weights.update(report)
             self._publish(report)
             seconds = time.monotonic() - started
             counts = {o.value: sum(miner.count(o) for miner in report.miners) for o in Outcome}
@@ -96,15 +103,16 @@ class Validator:
         return True
 
     def _last_try(self, window: int) -> int:
-        """The block at which an outage is given up on."""
+        """Return the block at which an outage is given up on."""
         end = window + self.subnet.constants.unreadable_offset
         return max(end, self.subnet.chain.head() + _RETRY_BLOCKS)
 
     def _open_audit(self, window: int) -> Audit:
-        terms, verifiers = open_window(self.subnet, self.feed, self.models, window)
+        context = WindowContext.open(self.subnet, self.feed, window)
+        verifiers = [Verifier.load(model, context) for model in self.models]
         return Audit(
             self.subnet,
-            terms,
+            context,
             self.subnet.sealed_miners(window),
             verifiers,
             self.subnet.challenge_randomness(window),
@@ -113,23 +121,23 @@ class Validator:
         )
 
     def _report(self, audit: Audit, results: list[MinerAudit]) -> Report:
-        terms, window = audit.terms, audit.terms.window
-        judged = self.history.judge(window, results, terms.policy)
+        context, window = audit.context, audit.context.window
+        judged = self.history.judge(window, results, context.find_failure)
         for miner in judged:
             if miner.failure:
                 log.info("window %d fails %s: %s", window, miner.hotkey, miner.failure)
-        graph = self.subnet.chain.metagraph(window + terms.constants.seal_offset)
+        graph = self.subnet.chain.metagraph(window + context.constants.seal_offset)
         credits = {h: c for h, c in self.history.mean_credits(window).items() if h in graph.neurons}
         owner = graph.owner_hotkey if graph.owner_hotkey in graph.neurons else None
         return Report(
             hotkey=self.subnet.hotkey.address,
             window=window,
-            revision=terms.policy.revision,
-            checkpoint=terms.checkpoint,
+            revision=context.policy.revision,
+            checkpoint=context.checkpoint.digest,
             challenge=audit.challenge.hex(),
             miners=tuple(judged),
             gated=self.history.gated(window),
-            weights=compute_weights(credits, owner, terms.constants),
+            weights=context.revision.weights(credits, owner),
         )
 
     def _publish(self, report: Report) -> None:
@@ -139,3 +147,19 @@ class Validator:
             )
         except OutageError as error:
             log.error("the report of window %d is not published: %s", report.window, error)
+
+
+@contextmanager
+def open_validator(
+    subnet: Subnet,
+    feed: CheckpointFeed,
+    config: ValidatorConfig,
+    device: DeviceConfig,
+    state_dir: Path,
+    events: Events,
+) -> Iterator[Validator]:
+    """Yield a validator with a model on each of its devices, and its history in `state_dir`."""
+    with closing(History(state_dir / "history.sqlite", subnet.constants)) as history:
+        names = config.validator_devices or every_device(device.device)
+        models = [LanguageModel(device.on(name).activate()) for name in names]
+        yield Validator(subnet, feed, models, history, events)

@@ -18,12 +18,15 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class _Sent:
+class _SentWeights:
+    """Weights that the chain took, and has yet to show."""
+
     window: int
     shares: dict[int, float]
     due: int  # the block by which the chain should show them
 
     def matches(self, stored: dict[int, float]) -> bool:
+        """Return whether the chain's stored weights are these, up to its rounding."""
         return all(
             abs(self.shares.get(uid, 0) - stored.get(uid, 0)) <= _TOLERANCE
             for uid in self.shares.keys() | stored.keys()
@@ -32,15 +35,20 @@ class _Sent:
 
 @dataclass
 class WeightSetter:
+    """Sets weights once an interval, from a recent and decided window, and reads them back."""
+
     subnet: Subnet
     history: History
     events: Events
 
     _deferrals: int = field(default=0, init=False)
-    _unconfirmed: list[_Sent] = field(default_factory=list, init=False)
+    _unconfirmed: list[_SentWeights] = field(default_factory=list, init=False)
 
-    def after(self, report: Report) -> None:
-        """A refusal stops no audit: a permit, for one, comes and goes with each epoch."""
+    def update(self, report: Report) -> None:
+        """Check earlier weights, and set the report's if they are due.
+
+        A refusal is only logged, and stops no audit: a permit comes and goes with each epoch.
+        """
         try:
             self._read_back()
             self._set(report)
@@ -78,11 +86,11 @@ class WeightSetter:
         self.events.emit("weights", window=report.window, uids=len(by_uid))
         total = sum(by_uid.values())
         self._unconfirmed.append(
-            _Sent(report.window, {u: w / total for u, w in by_uid.items()}, due)
+            _SentWeights(report.window, {u: w / total for u, w in by_uid.items()}, due)
         )
 
     def _read_back(self) -> None:
-        """Under commit-reveal, weights that fail when they are revealed leave no other trace."""
+        """Look for sent weights on chain. Those that fail at their reveal leave no other trace."""
         if not self._unconfirmed:
             return
         head = self.subnet.chain.head()
