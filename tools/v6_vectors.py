@@ -5,17 +5,14 @@ from dataclasses import asdict
 
 import numpy as np
 import torch
-from grail.protocol.audit import audit_order, audit_sample
-from grail.protocol.binding import binding
-from grail.protocol.logprobs import challenged_positions
-from grail.protocol.sketch import make_sketch
 
+from grail.proof.v6 import ProofV6, challenged_positions, make_sketch
 from grail.protocol import seeds
 from grail.protocol.commitment import Commitment, ReadCredentials, Seal, SealKind
-from grail.protocol.constants import MAINNET
 from grail.protocol.draw import draw_position, token_noise
-from grail.protocol.episode import Group, Rollout
+from grail.protocol.episode import Call, Episode, Evidence
 from grail.protocol.hashing import shuffled, tagged_hash
+from grail.protocol.revision import revision_for
 from grail.protocol.seeds import Assignment
 
 HOTKEY = "5GrwvaEF5zXb26Fz9rcQpDWS57CtERHpNehXCPcNoHGKutQY"
@@ -26,6 +23,7 @@ LOGITS = "logits[i][j] = ((13 * j + 7 * i) mod 31) / 8, for j below 100, at temp
 
 
 def draws(seed: int, noise: str) -> list[int]:
+    """Draw a completion from `LOGITS`."""
     index, token = torch.arange(LENGTH)[:, None], torch.arange(100)
     positions = draw_position(len(PROMPT), 0) + index[:, 0]
     noised = token_noise(torch.full((LENGTH,), seed), positions, 100, noise)
@@ -33,42 +31,48 @@ def draws(seed: int, noise: str) -> list[int]:
 
 
 def vectors() -> dict:
+    """Compute the known answers, with their inputs."""
     randomness = seeds.window_randomness(BLOCK_HASH, BEACON)
     challenge = seeds.challenge_randomness(BLOCK_HASH, BEACON)
-    assignment = Assignment(HOTKEY, 7_204_860, randomness, "ab" * 32, "sglang", "v6")
-    seed = seeds.rollout_seed(assignment, GROUP, SLOT)
+    assignment = Assignment(HOTKEY, 7_204_860, randomness, "ab" * 32, "sglang")
+    seed = assignment.episode_seed(GROUP, SLOT)
     tokens = np.array(draws(seed, "sglang"), np.int32)
     states = ((37 * torch.arange(64) + 11 * torch.arange(LENGTH)[:, None]) % 127 - 63.25) / 4
-    rollout = Rollout(tokens, np.full(LENGTH, -0.5, np.float32), make_sketch(states), reward=0.25)
-    signed = binding(assignment, Group(GROUP, np.array(PROMPT, np.int32), (rollout,)), SLOT)
+    evidence = Evidence(np.full(LENGTH, -0.5, np.float32), make_sketch(states))
+    episode = Episode((Call(np.array(PROMPT, np.int32), tokens),), 0.25, evidence)
+    signed, revision = (
+        ProofV6().binding(assignment, GROUP, SLOT, episode),
+        revision_for("mainnet", 1),
+    )
     seal = Seal(SealKind.SUBMISSION, assignment.window, "cd" * 32, groups=3)
     return {
         "inputs": {
             "block_hash": BLOCK_HASH.hex(),
             "beacon": BEACON.hex(),
             **asdict(assignment) | {"randomness": randomness.hex()},
+            "proof": ProofV6.version,
             "group": GROUP,
             "slot": SLOT,
             "prompt": PROMPT,
             "logits": LOGITS,
             "states": STATES,
             "every_logprob": -0.5,
-            "reward": rollout.reward,
+            "reward": episode.reward,
         },
         "hash of ('example', 'text', 258)": tagged_hash("example", "text", 258).hex(),
         "shuffle of 10 under the beacon": list(shuffled(10, BEACON)),
         "challenge": challenge.hex(),
         "problem seeds of attempts 0 and 1": [
-            seeds.problem_seed(assignment, GROUP, attempt) for attempt in (0, 1)
+            assignment.problem_seed(GROUP, attempt) for attempt in (0, 1)
         ],
         "rollout seed": seed,
         "tokens": tokens.tolist(),
         "tokens under vllm noise": draws(seed, "vllm"),
-        "sketch": rollout.sketch.hex(),
+        "sketch": evidence.sketch.hex(),
         "binding": signed.hex(),
         "challenged positions": challenged_positions(LENGTH, challenge, signed),
-        "audit of 8 among 3 groups": list(audit_sample(challenge, HOTKEY, 3, 8, MAINNET).items()),
-        "audit order of a to e": audit_order(challenge, "abcde"),
+        "audit of 8 among 3 groups": list(revision.audit_sample(challenge, HOTKEY, 3, 8).items()),
+        "audit order of a to e": revision.audit_order(challenge, "abcde"),
         "commitment: keys 'id', 'secret'; account ef..; manifest cd..; 3 groups": Commitment(
             ReadCredentials("ef" * 16, "id", "secret"), seal
         )

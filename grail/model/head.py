@@ -120,7 +120,7 @@ class HeadOutput:
         return self._exact(rows, tokens).double() / draws.temperature + gumbel(keys, draws.noise)
 
     def _contenders(self, draws: Draws) -> tuple[Tensor, Tensor]:
-        """Every (row, token) that rounding could have cost the draw."""
+        """Return every (row, token) that rounding could have cost the draw."""
         temperature, noise = draws.temperature, draws.noise
         blocks = self._blocks
         by_row = row_states(draws.seeds, draws.positions)
@@ -184,9 +184,11 @@ class _ChunkedHead(torch.autograd.Function):
 
     @staticmethod
     def backward(
-        context: Any, by_logprob: Tensor, by_entropy: Tensor | None
+        context: Any, by_logprob: Tensor | None, by_entropy: Tensor | None
     ) -> tuple[Tensor, Tensor, None, None]:
         hidden, head, targets, temperatures, entropy = context.saved_tensors
+        if by_logprob is None:  # only the entropy is in the loss
+            by_logprob = torch.zeros_like(entropy)
         by_hidden, by_head = torch.empty_like(hidden), torch.zeros_like(head, dtype=torch.float32)
         for rows in row_chunks(len(hidden)):
             output = HeadOutput(head, hidden[rows])

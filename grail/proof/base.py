@@ -79,13 +79,6 @@ class Proof(ABC):
         return False
 
 
-def evidence_of(episode: Episode) -> Evidence:
-    """Return an episode's evidence, which it must have."""
-    if episode.evidence is None:
-        raise ProtocolViolationError("the episode has not been proved")
-    return episode.evidence
-
-
 def raw_logprobs(scores: Scores) -> Floats:
     """Return the logprobs at temperature 1, which `score_calls` always gives."""
     if scores.raw_logprobs is None:

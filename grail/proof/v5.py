@@ -19,10 +19,9 @@ from grail.proof.base import (
     SHARED_CHECKS,
     Proof,
     check_logprobs,
-    evidence_of,
     raw_logprobs,
 )
-from grail.protocol.episode import Call, Episode, Floats, Noise, Tokens
+from grail.protocol.episode import Call, Episode, Floats, Noise, Tokens, evidence_of
 from grail.protocol.seeds import Assignment
 from grail.protocol.verdict import Breach, Findings
 

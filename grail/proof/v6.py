@@ -17,10 +17,9 @@ from grail.proof.base import (
     SHARED_CHECKS,
     Proof,
     check_logprobs,
-    evidence_of,
     raw_logprobs,
 )
-from grail.protocol.episode import Call, Episode, Noise
+from grail.protocol.episode import Call, Episode, Noise, evidence_of
 from grail.protocol.errors import MalformedError
 from grail.protocol.hashing import shuffled, tagged_hash
 from grail.protocol.seeds import Assignment
@@ -138,7 +137,7 @@ class ProofV6(Proof):
         return self._stop_exceeds(scores, _STRAINED_STOP)
 
     def _stop_exceeds(self, scores: Scores, limits: float) -> bool:
-        """Whether the completion ends early, on a margin of more than this many limits."""
+        """Return whether the completion ends early, on a margin of more than this many limits."""
         if self.sampling is None or scores.margins is None:
             return False
         margins, limit = scores.margins.numpy(), self.tolerances.margin_limit(self.sampling)

@@ -1,4 +1,4 @@
-"""A hotkey's one on-chain record: where to read from, and what it stands behind."""
+"""A hotkey's one on-chain record: how to read its bucket, and which manifest it has sealed."""
 
 import re
 import struct
@@ -33,6 +33,8 @@ class ReadCredentials:
 
 
 class SealKind(IntEnum):
+    """Which kind of manifest a seal fixes."""
+
     SUBMISSION = 1
     CHECKPOINT = 2
 
@@ -49,6 +51,8 @@ class Seal:
 
 @dataclass(frozen=True)
 class Commitment:
+    """A bucket's read credentials, and the seal of a manifest in that bucket."""
+
     credentials: ReadCredentials
     seal: Seal | None = None  # a validator publishes credentials alone
 
@@ -57,6 +61,7 @@ class Commitment:
         return self.seal.groups if self.seal else 0
 
     def encode(self) -> bytes:
+        """Return the bytes that go on chain."""
         seal, keys = self.seal, self.credentials
         sealed = (
             (seal.kind, seal.window, seal.groups, bytes.fromhex(seal.digest))
@@ -73,6 +78,7 @@ class Commitment:
 
     @classmethod
     def decode(cls, data: bytes) -> "Commitment":
+        """Parse any hotkey's bytes. Raises `MalformedError` or `UnknownRevisionError`."""
         if len(data) < 3 or data[:2] != _MAGIC:
             raise MalformedError("not a grail commitment")
         if data[2] != _FORMAT:

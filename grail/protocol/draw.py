@@ -32,7 +32,7 @@ def _scramble(word: Tensor) -> Tensor:
 
 
 def row_states(seeds: Tensor, positions: Tensor) -> Tensor:
-    """The hash's state before the token id, rotated for it: [rows] int64 twice -> [rows] int32."""
+    """Hash each row's seed and position, ready for a token id: [rows] int64 twice -> int32."""
     state = torch.zeros_like(seeds, dtype=torch.int32)
     for word in (seeds, seeds >> 32, positions):
         state = _rotate(state ^ _scramble(word.to(torch.int32)), 13) * 5 + _int32(0xE6546B64)
@@ -41,7 +41,7 @@ def row_states(seeds: Tensor, positions: Tensor) -> Tensor:
 
 @lru_cache(maxsize=8)
 def token_states(vocabulary: int, device: torch.device) -> Tensor:
-    """Each token id's share of the hash. Rotation distributes over xor, so it is done once."""
+    """Return each token id's share of the hash, rotated once: rotation distributes over xor."""
     return _rotate(_scramble(torch.arange(vocabulary, dtype=torch.int32, device=device)), 13)
 
 
@@ -56,7 +56,7 @@ def noise_keys(rows: Tensor, tokens: Tensor, noise: Noise) -> Tensor:
 
 
 def gumbel(keys: Tensor, noise: Noise) -> Tensor:
-    """The float64 noise of each key, between -3.2 and 22.9."""
+    """Return the float64 noise of each key, between -3.2 and 22.9."""
     rank = keys.double() + 2.0**31
     if noise == "sglang":
         # Rank 0 has noise -inf. Half a rank keeps margins finite and changes no real draw.
@@ -67,11 +67,11 @@ def gumbel(keys: Tensor, noise: Noise) -> Tensor:
 
 
 def token_noise(seeds: Tensor, positions: Tensor, vocabulary: int, noise: Noise) -> Tensor:
-    """The noise of every token, [rows, vocabulary]: the draw's definition, with no shortcut."""
+    """Return every token's noise, [rows, vocabulary], by the definition and with no shortcut."""
     tokens = token_states(vocabulary, seeds.device)
     return gumbel(noise_keys(row_states(seeds, positions)[:, None], tokens, noise), noise)
 
 
 def draw_position(prompt_length: int, index: int) -> int:
-    """The position hashed for completion token `index`: that of the token before it."""
+    """Return the position hashed for completion token `index`: that of the token before it."""
     return prompt_length + index - 1

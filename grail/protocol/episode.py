@@ -6,6 +6,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from grail.protocol.errors import ProtocolViolationError
+
 Tokens = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Noise = Literal["sglang", "vllm"]
@@ -72,3 +74,10 @@ class Group:
         if len(rewards) < len(self.episodes):
             raise ValueError(f"group {self.number} has not been graded")
         return rewards
+
+
+def evidence_of(episode: Episode) -> Evidence:
+    """Return an episode's evidence, which it must have."""
+    if episode.evidence is None:
+        raise ProtocolViolationError("the episode has not been proved")
+    return episode.evidence

@@ -6,7 +6,7 @@ from itertools import count
 
 
 def tagged_hash(domain: str, *fields: bytes | str | int) -> bytes:
-    """SHA-256 over `grail/v6/<domain>` and the fields, each after its 4-byte length."""
+    """Return the SHA-256 of `grail/v6/<domain>` and the fields, each after its 4-byte length."""
     digest = hashlib.sha256()
     for field in (f"grail/v6/{domain}", *fields):
         if isinstance(field, int):
@@ -19,12 +19,12 @@ def tagged_hash(domain: str, *fields: bytes | str | int) -> bytes:
 
 
 def tagged_int(domain: str, *fields: bytes | str | int) -> int:
-    """A 63-bit number, which fits the signed 64-bit seed of an inference engine."""
+    """Hash to a 63-bit number, which fits the signed 64-bit seed of an inference engine."""
     return int.from_bytes(tagged_hash(domain, *fields)[:8], "big") >> 1
 
 
 def shuffled(size: int, seed: bytes) -> Iterator[int]:
-    """0..size-1 in a lazy Fisher-Yates order that depends on no library's generator."""
+    """Yield 0..size-1 in a lazy Fisher-Yates order that depends on no library's generator."""
     moved: dict[int, int] = {}
     for step, remaining in zip(count(), range(size, 0, -1)):
         pick = step + tagged_int("shuffle", seed, step) % remaining
@@ -33,4 +33,5 @@ def shuffled(size: int, seed: bytes) -> Iterator[int]:
 
 
 def sha256_hex(data: bytes) -> str:
+    """Return the plain SHA-256 of some bytes, in hex."""
     return hashlib.sha256(data).hexdigest()

@@ -192,7 +192,7 @@ def allowed_rejections(trials: int, rate: float) -> int:
 
 
 def _rejection_cost(verdict: Verdict, typical_tokens: float, max_tokens: int) -> float:
-    """One episode, or more if leaving the draw may have spared the miner the work of several."""
+    """Return 1, or more if leaving the draw may have spared the miner several episodes' work."""
     if all(breach.check != "draw" for breach in verdict.breaches):
         return 1
     return max(1, (max_tokens - verdict.tokens) / typical_tokens / 2)

@@ -12,6 +12,8 @@ Count = Annotated[int, Field(ge=0, lt=2**53)]
 
 
 class Record(BaseModel):
+    """An immutable record that refuses unknown fields, wrong types and non-finite numbers."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
 
 
@@ -20,7 +22,10 @@ _Model = TypeVar("_Model", bound=BaseModel)
 
 
 def parse_json(model: type[_Model], data: bytes, what: str, limit: int = 1 << 20) -> _Model:
-    """`limit` is in bytes. It also bounds the values, since parsing costs by the value."""
+    """Parse another party's JSON, or raise a `MalformedError` that names it as `what`.
+
+    `limit` is in bytes. It also bounds the values, since parsing costs by the value.
+    """
     if len(data) > limit:
         raise MalformedError(f"{what} is over its limit of {limit:,} bytes")
     if sum(map(data.count, (b",", b"[", b"{"))) > limit // _BYTES_PER_VALUE:
@@ -32,7 +37,7 @@ def parse_json(model: type[_Model], data: bytes, what: str, limit: int = 1 << 20
 
 
 def describe(error: ValidationError) -> str:
-    """The first problem, on one short line, without the value: it may be huge or secret."""
+    """State the first problem on one short line, without the value: it may be huge or secret."""
     first = error.errors()[0]
     where = ".".join(str(part)[:40] for part in first["loc"])
     message = first["msg"].removeprefix("Value error, ")[:200]

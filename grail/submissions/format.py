@@ -9,8 +9,7 @@ from safetensors import SafetensorError, deserialize
 from safetensors.numpy import save
 
 from grail.network.signed import Document
-from grail.proof.base import evidence_of
-from grail.protocol.episode import Call, Episode, Evidence, Group, Noise
+from grail.protocol.episode import Call, Episode, Evidence, Group, Noise, evidence_of
 from grail.protocol.errors import MalformedError
 from grail.protocol.policy import ProofName
 from grail.protocol.schema import Count, Digest, Record

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from grail.model.head import Draws, Logits
+from grail.model.head import Draws, HeadOutput, logprobs_and_entropy, row_chunks
 from grail.protocol.draw import token_noise
 from grail.protocol.errors import OutageError
 
@@ -18,14 +18,14 @@ def test_a_bf16_head_decides_as_a_full_fp32_one(noise, temperature, spread, offs
     exact = states.double() @ head.double().T
     noised = exact / temperature + token_noise(draws.seeds, draws.positions, 5000, noise)
 
-    logits = Logits(head, states)
-    drawn, _ = logits.draw(draws)
+    output = HeadOutput(head, states)
+    drawn, _ = output.draw(draws)
     assert torch.equal(drawn, noised.argmax(1))
-    assert not logits.margins(drawn, draws).any()
+    assert not output.margins(drawn, draws).any()
     others = torch.randint(5000, (200,))
     expected = noised.amax(1) - noised.gather(1, others[:, None])[:, 0]
     torch.testing.assert_close(
-        logits.margins(others, draws), expected.float(), atol=5e-3, rtol=1e-4
+        output.margins(others, draws), expected.float(), atol=5e-3, rtol=1e-4
     )
 
 
@@ -34,7 +34,7 @@ def test_logprobs_do_not_carry_the_heads_rounding():
     head, states = torch.randn(5000, 64).bfloat16(), torch.randn(100, 64).bfloat16()
     exact = (states.float() @ head.float().T).log_softmax(1)
     tokens = exact.exp().multinomial(1)
-    ours = Logits(head, states).logprobs(tokens[:, 0], 1)
+    ours = HeadOutput(head, states).logprobs(tokens[:, 0], 1)
     rounded = (states @ head.T).float().log_softmax(1).gather(1, tokens)
     assert (ours - exact.gather(1, tokens)[:, 0]).abs().max() < 0.005
     assert (rounded - exact.gather(1, tokens)).abs().max() > 0.05
@@ -43,4 +43,43 @@ def test_logprobs_do_not_carry_the_heads_rounding():
 def test_broken_weights_are_our_own_outage():
     draws = Draws(torch.tensor([1]), torch.tensor([1]), 1, "sglang")
     with pytest.raises(OutageError, match="not finite"):
-        Logits(torch.full((200, 8), torch.nan), torch.ones(1, 8)).draw(draws)
+        HeadOutput(torch.full((200, 8), torch.nan), torch.ones(1, 8)).draw(draws)
+
+
+@pytest.mark.parametrize("temperature", [0.7, 1])
+def test_the_learners_logprobs_are_the_verifiers(temperature):
+    torch.manual_seed(0)
+    head, states = torch.randn(5000, 64).bfloat16(), torch.randn(300, 64).bfloat16()
+    tokens = (states.float() @ head.float().T).softmax(1).multinomial(1)[:, 0]
+    tokens[::10] = torch.randint(5000, (30,))  # and some from far down the tail
+    learners, _ = logprobs_and_entropy(states, head, tokens, torch.full((300,), temperature))
+    verifiers = [
+        HeadOutput(head, states[rows]).logprobs(tokens[rows], temperature)
+        for rows in row_chunks(300)
+    ]
+    torch.testing.assert_close(learners, torch.cat(verifiers), atol=1e-5, rtol=1e-6)
+    rounded = ((states @ head.T).float() / temperature).log_softmax(1)[range(300), tokens]
+    assert (learners - rounded).abs().mean() > 0.01
+
+
+@pytest.mark.parametrize("weights", [(1, 0), (0, 1), (1, 1)], ids=["logprobs", "entropy", "both"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.01)])
+def test_the_learners_gradients_are_autograds(dtype, tolerance, weights):
+    torch.manual_seed(0)
+    inputs = [torch.randn(300, 32).to(dtype), (0.3 * torch.randn(1500, 32)).to(dtype)]
+    targets, temperatures = torch.randint(1500, (300,)), 0.5 + torch.rand(300)
+    scales = torch.randn(2, 300)
+
+    def plainly(states, head, targets, temperatures):
+        everything = (states.double() @ head.double().T / temperatures[:, None]).log_softmax(1)
+        return everything[range(300), targets], -(everything.exp() * everything).sum(1)
+
+    def results(function):
+        leaves = [tensor.clone().requires_grad_() for tensor in inputs]
+        outputs = function(*leaves, targets, temperatures)
+        terms = zip(outputs, scales, weights, strict=True)
+        loss = sum((output * scale).sum() for output, scale, is_used in terms if is_used)
+        return [tensor.double() for tensor in (*outputs, *torch.autograd.grad(loss, leaves))]
+
+    for ours, expected in zip(results(logprobs_and_entropy), results(plainly), strict=True):
+        assert (ours - expected).norm() < tolerance * expected.norm()

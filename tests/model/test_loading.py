@@ -1,16 +1,30 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from grail.model.device import choose_placement
+from grail.model.device import DeviceConfig
 from grail.model.files import require_scorable, resolve_model
+from grail.model.language_model import read_config
+from grail.model.scoring import score_calls
 from grail.model.tokenizer import Tokenizer
+from grail.protocol.episode import Call
 from grail.protocol.errors import ConfigError
-from tests.support.models import STOPS, VOCABULARY, WORDS, loaded, write_tiny_model
+from tests.support.models import (
+    CPU,
+    CPU_BF16,
+    STOPS,
+    VOCABULARY,
+    WORDS,
+    loaded,
+    reference_logits,
+    reference_model,
+    write_tiny_model,
+)
 
 CHAT = [{"role": "user", "content": "What is the last word: 1, 22, naïve?"}]
 
@@ -25,6 +39,46 @@ def test_new_weights_go_into_the_same_module(tmp_path):
     model.load(second)
     assert model.module is module
     torch.testing.assert_close(module.state_dict(), loaded(second).module.state_dict())
+
+
+@pytest.fixture
+def heads(tmp_path):
+    """A tied model, and two with its `config.json` whose weights include a head."""
+    folders = {"tied": write_tiny_model(tmp_path / "tied", tie_word_embeddings=True)}
+    tensors = load_file(folders["tied"] / "model.safetensors")
+    embeddings = tensors["model.embed_tokens.weight"]
+    for name, head in [("own", embeddings.flip(0)), ("equal", embeddings.clone())]:
+        folders[name] = shutil.copytree(folders["tied"], tmp_path / name)
+        path = folders[name] / "model.safetensors"
+        save_file(tensors | {"lm_head.weight": head}, path, metadata={"format": "pt"})
+    return folders
+
+
+@pytest.mark.parametrize("device", [CPU, CPU_BF16], ids=["fp32", "bf16"])
+def test_a_running_model_gains_and_loses_a_head_as_a_fresh_one_does(heads, device):
+    call = Call(np.arange(10, 20, dtype=np.int32), np.arange(30, 40, dtype=np.int32))
+
+    def logprobs(model):
+        return score_calls(model, [call])[0].logprobs
+
+    fresh = {name: logprobs(loaded(folder, device)) for name, folder in heads.items()}
+    assert torch.equal(fresh["tied"], fresh["equal"])
+    assert (fresh["tied"] - fresh["own"]).abs().mean() > 0.5
+    logits = reference_logits(reference_model(heads["own"]), call.prompt, call.completion)
+    expected = logits.log_softmax(1)[range(10), call.completion]
+    torch.testing.assert_close(fresh["own"], expected, atol=1e-4 if device == CPU else 0.2, rtol=0)
+
+    running = loaded(heads["tied"], device)
+    for name in ("own", "tied", "equal", "own", "equal", "tied"):
+        running.load(heads[name])
+        assert torch.equal(logprobs(running), fresh[name]), name
+
+
+def test_a_config_is_read_as_untied_only_if_the_head_differs(heads, tiny):
+    stored = json.loads((heads["tied"] / "config.json").read_text())
+    assert read_config(heads["tied"]) == read_config(heads["equal"]) == stored
+    assert read_config(heads["own"]) == stored | {"tie_word_embeddings": False}
+    assert read_config(tiny) == json.loads((tiny / "config.json").read_text())
 
 
 def test_another_architecture_rebuilds_the_module(tmp_path, tiny):
@@ -69,7 +123,7 @@ def test_a_folder_without_weights_is_named(tmp_path, tiny):
 
 def test_a_missing_gpu_is_an_error():
     with pytest.raises(ConfigError, match="--device cpu"):
-        choose_placement("cuda:99", "auto", None)
+        DeviceConfig(device="cuda:99").activate()
 
 
 def test_prompts_equal_transformers_own(smol):

@@ -1,12 +1,14 @@
 import numpy as np
 import pytest
 import torch
+from transformers import RepetitionPenaltyLogitsProcessor
 
 from grail.model import scoring
-from grail.model.device import Placement
-from grail.model.scoring import Replay, batches, score_group
+from grail.model.scoring import score_calls
 from grail.protocol.draw import token_noise
+from grail.protocol.episode import Call
 from tests.support.models import (
+    CPU,
     VOCABULARY,
     loaded,
     random_tokens,
@@ -14,6 +16,7 @@ from tests.support.models import (
     reference_model,
     write_tiny_model,
 )
+from tests.support.records import sampling
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -44,20 +47,21 @@ def test_scores_equal_transformers_own(tmp_path, monkeypatch, family, pass_token
     # A copy, a beginning, a branch, and a branch of that.
     branch = np.concatenate([completions[-1][:2], random_tokens(rng, 4)])
     completions += [completions[-1], completions[-1][:3], branch, np.append(branch[:4], [7, 8])]
-    replay = Replay(range(2**62, 2**62 + 10), temperature=0.7, noise="sglang")
-    model = loaded(folder, Placement(torch.device(device), torch.float32))
+    calls = [Call(prompt, tokens, seed) for seed, tokens in enumerate(completions, 2**62)]
+    model = loaded(folder, CPU.on(device))
 
     reference = reference_model(folder)
-    results = score_group(model, prompt, completions, replay)
-    for seed, completion, scores in zip(replay.seeds, completions, results, strict=True):
+    results = score_calls(model, calls, sampling(temperature=0.7), "sglang")
+    for call, scores in zip(calls, results, strict=True):
+        seed, completion = call.seed, call.completion
         logits = reference_logits(reference, prompt, completion)
         chosen = (torch.arange(len(completion)), torch.from_numpy(completion).long())
         positions = chosen[0] + len(prompt) - 1
         noise = token_noise(torch.full_like(positions, seed), positions, VOCABULARY, "sglang")
         noised = logits / 0.7 + noise
         for ours, theirs in [
-            (scores.logprobs, logits.log_softmax(1)[chosen]),
-            (scores.sampling_logprobs, (logits / 0.7).log_softmax(1)[chosen]),
+            (scores.raw_logprobs, logits.log_softmax(1)[chosen]),
+            (scores.logprobs, (logits / 0.7).log_softmax(1)[chosen]),
             (scores.margins, noised.amax(1) - noised[chosen]),
         ]:
             np.testing.assert_allclose(ours, theirs.numpy(), atol=5e-4)
@@ -69,14 +73,24 @@ def test_the_prompt_is_computed_once(tiny, monkeypatch):
     embeddings = model.module.get_input_embeddings()
     embeddings.register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].numel()))
     completions = [np.append(slot, random_tokens(rng, 10)) for slot in range(16)]
-    score_group(model, random_tokens(rng, 50), completions)
+    prompt = random_tokens(rng, 50)
+    score_calls(model, [Call(prompt, tokens) for tokens in completions])
     assert len(fed) > 1
     assert sum(fed) == 50 + 16 * 10
 
     fed.clear()
-    score_group(model, random_tokens(rng, 50), [completions[0]] * 16)
-    assert fed == [50 + 10, 10, 10, 10, 10, 10]  # three to a pass
+    score_calls(model, [Call(prompt, completions[0])] * 16)
+    assert fed == [50 + 10]
 
 
-def test_batches_keep_to_their_budget():
-    assert list(batches([3, 3, 9, 1, 1], 6)) == [slice(0, 2), slice(2, 3), slice(3, 5)]
+@torch.no_grad()
+def test_the_repetition_penalty_covers_each_calls_own_tokens(tiny):
+    rng, reference = np.random.default_rng(0), reference_model(tiny)
+    calls = [Call(random_tokens(rng, 9), random_tokens(rng, length)) for length in (200, 100)]
+    results = score_calls(loaded(tiny), calls, sampling(temperature=0.7, repetition_penalty=1.3))
+    for call, scores in zip(calls, results, strict=True):
+        tokens = torch.from_numpy(np.concatenate((call.prompt, call.completion))).long()
+        logits = reference_logits(reference, call.prompt, call.completion)
+        for end, (row, ours) in enumerate(zip(logits, scores.penalized_logprobs, strict=True), 9):
+            row = RepetitionPenaltyLogitsProcessor(1.3)(tokens[None, :end], row[None])[0]
+            assert abs(ours - (row / 0.7).log_softmax(0)[tokens[end]]) < 5e-4

@@ -3,7 +3,7 @@ from collections import Counter
 from dataclasses import replace
 
 from grail.protocol.hashing import shuffled, tagged_hash
-from grail.protocol.seeds import Assignment, beacon_round, problem_seed, rollout_seed
+from grail.protocol.seeds import Assignment, beacon_round
 
 
 def test_fields_are_hashed_after_their_lengths():
@@ -20,11 +20,11 @@ def test_a_shuffle_is_a_fair_permutation():
 
 
 def test_every_slot_has_its_own_63_bit_seed():
-    base = Assignment("a", 30, b"r", "c", "sglang", "v6")
+    base = Assignment("a", 30, b"r", "c", "sglang")
     assignments = [base, replace(base, hotkey="b"), replace(base, randomness=b"s")]
     seeds = [
         derive(assignment, group, index)
-        for derive in (problem_seed, rollout_seed)
+        for derive in (Assignment.problem_seed, Assignment.episode_seed)
         for assignment in assignments
         for group in range(4)
         for index in range(16)

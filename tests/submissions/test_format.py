@@ -2,35 +2,37 @@ import random
 
 import numpy as np
 import pytest
-from grail.protocol.binding import binding
-from grail.protocol.sketch import sketch_size
 from safetensors.numpy import load, save
 
-from grail.protocol.episode import Group, Rollout
+from grail.proof.v6 import ProofV6, sketch_size
+from grail.protocol.episode import Call, Episode, Evidence, Group
 from grail.protocol.errors import MalformedError
 from grail.protocol.seeds import Assignment
 from grail.submissions.format import decode_group, encode_group, max_group_bytes
 
-ASSIGNMENT = Assignment("hotkey", 30, b"r", "c", "sglang", "v6")
+ASSIGNMENT = Assignment("hotkey", 30, b"r", "c", "sglang")
 
 
 def random_group(seed, lengths=None):
     rng = np.random.default_rng(seed)
-    rollouts = tuple(
-        Rollout(
-            rng.integers(2**31, size=length, dtype=np.int32),
-            -rng.random(length, dtype=np.float32),
-            rng.bytes(sketch_size(length)),
+    prompt = rng.integers(2**31, size=rng.integers(1, 30), dtype=np.int32)
+    episodes = tuple(
+        Episode(
+            (Call(prompt, rng.integers(2**31, size=length, dtype=np.int32)),),
             rng.random(),
+            Evidence(-rng.random(length, dtype=np.float32), rng.bytes(sketch_size(length))),
             rng.bytes(64),
         )
         for length in lengths or rng.integers(1, 40, 16).tolist()
     )
-    return Group(7, rng.integers(2**31, size=rng.integers(1, 30), dtype=np.int32), rollouts)
+    return Group(7, episodes)
 
 
 def content(group):
-    return [(binding(ASSIGNMENT, group, n), r.signature) for n, r in enumerate(group.rollouts)]
+    return [
+        (ProofV6().binding(ASSIGNMENT, group.number, slot, episode), episode.signature)
+        for slot, episode in enumerate(group.episodes)
+    ]
 
 
 def test_groups_round_trip():
@@ -67,7 +69,7 @@ def test_damage_is_refused_or_decodes_but_never_crashes():
         data = bytearray(whole[: rng.choice([len(whole), rng.randrange(1, len(whole))])])
         data[rng.randrange(min(len(data), 1200))] = rng.randrange(256)
         try:
-            assert len(decode_group(7, bytes(data), 16).rollouts) == 16
+            assert len(decode_group(7, bytes(data), 16).episodes) == 16
         except MalformedError:
             refused += 1
     assert 1500 < refused < 3000

@@ -3,29 +3,30 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from grail.model import widening
-from grail.model.scoring import score_group
+from grail.model import upcasting
+from grail.model.scoring import score_calls
+from grail.protocol.episode import Call
 from tests.support.models import CPU_BF16, loaded, random_tokens, write_tiny_model
 
 
 @pytest.mark.parametrize("rows", [1, 128, 129])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_product_in_blocks_is_the_fp32_product(monkeypatch, rows, dtype):
-    monkeypatch.setattr(widening, "_BLOCK_WEIGHTS", 1000)
-    monkeypatch.setattr(widening, "emulates_bfloat16", lambda device: True)
+    monkeypatch.setattr(upcasting, "_BLOCK_WEIGHTS", 1000)
+    monkeypatch.setattr(upcasting, "emulates_bfloat16", lambda device: True)
     torch.manual_seed(0)
     states, weight = torch.randn(rows, 24).to(dtype), torch.randn(150, 24).bfloat16()
     expected = (states.float() @ weight.float().T).to(dtype)
-    torch.testing.assert_close(widening.product(states, weight), expected)
+    torch.testing.assert_close(upcasting.product(states, weight), expected)
 
 
 def test_bf16_scores_are_alike_whether_or_not_the_cpu_has_bf16(tmp_path, monkeypatch):
     folder, rng = write_tiny_model(tmp_path, "qwen2"), np.random.default_rng(0)
     prompt, completion, scores = random_tokens(rng, 9), random_tokens(rng, 30), []
     for emulates in (False, True):
-        monkeypatch.setattr(widening, "emulates_bfloat16", lambda device, e=emulates: e)
-        scores += score_group(loaded(folder, CPU_BF16), prompt, [completion])
-    assert scores[1].states.dtype == torch.bfloat16
+        monkeypatch.setattr(upcasting, "emulates_bfloat16", lambda device, e=emulates: e)
+        scores += score_calls(loaded(folder, CPU_BF16), [Call(prompt, completion)])
+    assert scores[1].hidden_states.dtype == torch.bfloat16
     np.testing.assert_allclose(scores[0].logprobs, scores[1].logprobs, atol=0.15)
 
 

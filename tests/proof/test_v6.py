@@ -1,8 +1,17 @@
+import math
+
 import numpy as np
 import pytest
 import torch
-from grail.protocol.sketch import compare_sketch, make_sketch, sketch_positions
 
+from grail.proof.base import logprob_error
+from grail.proof.v6 import (
+    challenged_positions,
+    compare_sketch,
+    logprob_limit,
+    make_sketch,
+    sketch_positions,
+)
 from grail.protocol.errors import MalformedError
 
 
@@ -24,7 +33,7 @@ def test_the_order_of_entries_does_not_matter():
     assert match.overlap == 1
 
 
-def test_the_error_is_relative():
+def test_the_sketchs_error_is_relative():
     assert compare_sketch(make_sketch(1.05 * states(40)), states(40)).error == pytest.approx(
         0.05, abs=1e-3
     )
@@ -56,3 +65,28 @@ def test_true_values_at_small_activations_do_not_overlap():
 def test_a_malformed_sketch_is_refused(damage, message):
     with pytest.raises(MalformedError, match=message):
         compare_sketch(damage(make_sketch(states(20))), states(20))
+
+
+def test_short_completions_are_challenged_everywhere_and_long_ones_at_32_places():
+    assert challenged_positions(3, b"c", b"r") == [0, 1, 2]
+    positions = challenged_positions(1000, b"c", b"r")
+    assert len(set(positions)) == 32
+    assert positions not in (
+        challenged_positions(1000, *key) for key in [(b"d", b"r"), (b"c", b"s")]
+    )
+
+
+def test_the_logprob_error_is_a_median():
+    claimed = np.array([0.05, -0.1, 9], np.float32)
+    assert logprob_error(claimed, np.zeros(3, np.float32), [0, 1, 2]) == pytest.approx(
+        0.10517, 1e-4
+    )
+
+
+@pytest.mark.parametrize("claimed", [[0, 0], [0, 0, math.nan], [0, 0, -math.inf]])
+def test_the_logprob_error_fails_closed(claimed):
+    assert logprob_error(np.array(claimed, np.float32), np.zeros(3, np.float32), [0, 1]) == math.inf
+
+
+def test_only_completions_under_eight_tokens_get_more_room():
+    assert [logprob_limit(n) for n in (1, 4, 8, 32)] == [0.8, 0.2, 0.1, 0.1]

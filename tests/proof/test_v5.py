@@ -1,12 +1,11 @@
 import numpy as np
 import pytest
 import torch
-from grail.protocol.sketch import make_v5_sketch
-from grail.verify import checks_v5
 
 from grail.network.wallet import is_signed_by
-from grail.protocol import v5
-from tests.support.records import vectors
+from grail.proof import v5
+from grail.protocol.episode import Call
+from tests.support.records import sampling, vectors
 
 SKETCHES = vectors("v5/sketches.json")
 
@@ -38,7 +37,7 @@ def test_buckets():
 @cases("sketches")
 def test_sketch(case):
     hidden = torch.tensor([case["hidden"]], dtype=torch.bfloat16)
-    sketch = make_v5_sketch(hidden, v5.unhex(case["randomness"]))
+    sketch = v5.make_sketch(hidden, v5.unhex(case["randomness"]))
     assert int.from_bytes(sketch, "little") == case["sketch"]
 
 
@@ -53,7 +52,7 @@ def test_verdicts_at_the_tolerances_edge(edge):
     assert v5.sketch_distance(edge["claimed"], case["sketch"]) == edge["distance"]
     states = torch.tensor(case["hidden"]).expand(position + 1, -1)
     claims = np.full(position + 1, edge["claimed"], "<i4").tobytes()
-    breach = checks_v5.check_sketch(claims, states, v5.unhex(case["randomness"]), [position], 0)
+    breach = v5._check_sketch(claims, states, v5.unhex(case["randomness"]), [position], 0)
     assert (breach is None) == edge["accepted"]
 
 
@@ -125,5 +124,6 @@ def test_a_short_completion_has_no_distribution():
 )
 def test_termination(completion, probability, accepted):
     logprobs = np.full(len(completion), np.log(probability), np.float32)
-    breach = checks_v5.check_length(tokens(completion), 3, frozenset([0]))
-    assert ((breach or checks_v5.check_stop_probability(logprobs, 3)) is None) == accepted
+    proof = v5.ProofV5(sampling(max_tokens=3), frozenset([0]))
+    breach = proof.check_ending(Call(tokens([9]), tokens(completion))).get("termination")
+    assert ((breach or v5._check_stop_probability(logprobs, 3)) is None) == accepted
