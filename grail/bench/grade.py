@@ -1,12 +1,11 @@
 """How many answers an environment grades in a second."""
 
 import time
-from concurrent.futures import ThreadPoolExecutor
 
-from grail.envs.base import Environment, Problem, Row
+from grail.envs.base import Environment, Fields, Problem, Row
 from grail.envs.data.rows import Dataset
-from grail.envs.data.tables import Fields
 from grail.envs.mbpp import Mbpp
+from grail.runtime.threads import in_parallel
 
 # Rows of our own in MBPP's form, so that the benchmark needs no download.
 _FUNCTIONS = {
@@ -34,22 +33,26 @@ _FUNCTIONS = {
 
 
 def sample_mbpp() -> Mbpp:
+    """Return the MBPP environment on a few rows of our own."""
     return Mbpp(data=Dataset([_row(code, tests) for code, tests in _FUNCTIONS.items()]))
 
 
 def measure_grading(env: Environment, answers: int, threads: int) -> dict[str, float]:
-    """Grades the reference answers of the seeds from 0 up, once the workers are warm."""
+    """Time the grading of the reference answers of the seeds from 0 up, with warm workers."""
     env.start()
     problems = [env.problem(seed, "train") for seed in range(answers)]
 
     def succeeds(problem: Problem) -> bool:
         return env.grade(problem, f"<SOLUTION>\n{problem.answer}\n</SOLUTION>").success
 
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(succeeds, problems[: 2 * threads]))
-        started = time.perf_counter()
-        successes = sum(pool.map(succeeds, problems))
-        seconds = time.perf_counter() - started
+    def count_successes(batch: list[Problem]) -> int:
+        shared = iter(batch)  # so that no answer pays for the start of a thread
+        return sum(in_parallel(lambda _: sum(map(succeeds, shared)), range(threads), threads))
+
+    count_successes(problems[: 2 * threads])
+    started = time.perf_counter()
+    successes = count_successes(problems)
+    seconds = time.perf_counter() - started
     return {
         "answers": answers,
         "successes": successes,

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from grail.checkpoint.delta.patch import patch
+from grail.checkpoint.delta import patch
 from grail.checkpoint.manifest import (
     DELTA_FILE,
     CheckpointManifest,
@@ -26,7 +26,7 @@ from grail.network.store import Bucket
 from grail.protocol.errors import GrailError, MalformedError, OutageError
 
 _KEEP = 4
-_LEASES = 2  # the checkpoint in use, and the one before it, which jobs may still name
+_PINNED = 2  # the checkpoint in use, and the one before it, which jobs may still name
 _LOCK_TIMEOUT_SECONDS = 1800
 _MAX_DELTAS = 32
 
@@ -34,36 +34,38 @@ log = logging.getLogger(__name__)
 
 
 class CheckpointCache:
-    """A folder appears under its manifest's hash only once it is checked, and never changes.
+    """Checkpoints on disk, which several nodes may share.
 
-    A node holds a shared lock on the folders that it fetched last, so no other node evicts them.
+    A folder appears under its manifest's hash only once it is checked, and never changes. A node
+    holds a shared lock on the folders that it fetched last, so no other node evicts them.
     """
 
     def __init__(self, root: Path) -> None:
         self._root = root / "checkpoints"
-        self._leases: dict[Path, int] = {}  # descriptors, oldest first
+        self._pinned: dict[Path, int] = {}  # descriptors, oldest first
 
     def fetch(self, lineage: Lineage, manifest: CheckpointManifest) -> Path:
-        """The folder of the newest checkpoint of `lineage`, whose manifest this is."""
+        """Return the folder of the newest checkpoint of `lineage`, whose manifest this is."""
         folder = self._root / lineage.newest.digest
         try:
-            if not self._lease(folder, manifest):
+            if not self._pin(folder, manifest):
                 self._root.mkdir(parents=True, exist_ok=True)
                 with FileLock(self._root / "lock", timeout=_LOCK_TIMEOUT_SECONDS):
-                    if not self._lease(folder, manifest):  # another node may have been quicker
+                    if not self._pin(folder, manifest):  # another node may have been quicker
                         self._build(lineage, folder, manifest.size)
-                        self._lease(folder, None)
+                        self._pin(folder, None)
         except OSError as error:
             raise OutageError(f"the checkpoint cache in {self._root} failed: {error}") from error
         return folder
 
     def close(self) -> None:
-        while self._leases:
-            os.close(self._leases.popitem()[1])
+        """Let other nodes evict the folders that this one holds."""
+        while self._pinned:
+            os.close(self._pinned.popitem()[1])
 
-    def _lease(self, folder: Path, check: CheckpointManifest | None) -> bool:
-        """False if the folder is absent, or has rotted since it was checked."""
-        descriptor = self._leases.pop(folder, None)
+    def _pin(self, folder: Path, check: CheckpointManifest | None) -> bool:
+        """Lock a folder against eviction. Return False if it is absent, or fails `check`."""
+        descriptor = self._pinned.pop(folder, None)
         if descriptor is not None and not folder.is_dir():
             os.close(descriptor)
             descriptor = None
@@ -76,9 +78,9 @@ class CheckpointCache:
             if check and not _is_intact(folder, check):
                 os.close(descriptor)
                 return False
-        self._leases[folder] = descriptor
-        if len(self._leases) > _LEASES:
-            os.close(self._leases.pop(next(iter(self._leases))))
+        self._pinned[folder] = descriptor
+        if len(self._pinned) > _PINNED:
+            os.close(self._pinned.pop(next(iter(self._pinned))))
         os.utime(folder)
         return True
 
@@ -91,7 +93,7 @@ class CheckpointCache:
             self._discard(folder)
         self._evict(size)
         try:
-            assemble(lineage, held, self._root / "scratch").rename(folder)
+            _assemble(lineage, held, self._root / "scratch").rename(folder)
         finally:
             shutil.rmtree(self._root / "scratch", ignore_errors=True)
 
@@ -99,7 +101,7 @@ class CheckpointCache:
         """Make room for one more, by dropping the least recently used that nobody holds."""
         folders = sorted(self._root.glob("?" * 64), key=lambda folder: folder.stat().st_mtime_ns)
         for place, folder in enumerate(folders):
-            # A route holds two copies at a time.
+            # A plan holds two copies at a time.
             if len(folders) - place < _KEEP and shutil.disk_usage(folder).free >= 2 * size:
                 return
             descriptor = os.open(folder, os.O_RDONLY)
@@ -117,7 +119,7 @@ class CheckpointCache:
 
 
 def _is_intact(folder: Path, manifest: CheckpointManifest) -> bool:
-    """The weights get the fast hash: this guards against accidents, as SHA-256 did against foes."""
+    """Check a cached folder for accidental damage, for which the weights' fast hash will do."""
     try:
         small = (name for name in manifest.files if not name.endswith(".safetensors"))
         if any(FileEntry.of(folder / name) != manifest.files[name] for name in small):
@@ -128,7 +130,9 @@ def _is_intact(folder: Path, manifest: CheckpointManifest) -> bool:
 
 
 @dataclass(frozen=True)
-class _Route:
+class _Plan:
+    """One way to build a checkpoint: an earlier one to start from, and the deltas since."""
+
     start: Published
     held: Path | None  # the start's folder, or None to download it in full
     deltas: tuple[Published, ...]  # oldest first
@@ -139,65 +143,65 @@ class _Route:
         return patches + (0 if self.held else self.start.manifest.size)
 
 
-def assemble(lineage: Lineage, held: Callable[[Link], Path | None], scratch: Path) -> Path:
-    """The newest checkpoint of `lineage`, checked, in a folder under `scratch`."""
+def _assemble(lineage: Lineage, held: Callable[[Link], Path | None], scratch: Path) -> Path:
+    """Build and check the newest checkpoint of `lineage`, in a folder under `scratch`."""
     failure: GrailError = OutageError("no anchor that the checkpoint rests on is published")
-    for route in _routes(lineage, held):
+    for plan in _plans(lineage, held):
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir()
         try:
-            return _follow(route, lineage.bucket, scratch)
+            return _carry_out(plan, lineage.bucket, scratch)
         except GrailError as error:
             log.warning(
-                "cannot build on the checkpoint of window %d: %s", route.start.link.window, error
+                "cannot build on the checkpoint of window %d: %s", plan.start.link.window, error
             )
             failure = error
     raise failure
 
 
-def _routes(lineage: Lineage, held: Callable[[Link], Path | None]) -> Iterator[_Route]:
-    """Cheapest first. The walk back goes only as far as it must to know which that is."""
-    waiting: list[_Route] = []
+def _plans(lineage: Lineage, held: Callable[[Link], Path | None]) -> Iterator[_Plan]:
+    """Yield the plans, cheapest first, reading older manifests only as they are needed."""
+    waiting: list[_Plan] = []
     deltas: tuple[Published, ...] = ()
     try:
         for published in islice(lineage, _MAX_DELTAS + 1):
             if deltas and (folder := held(published.link)):
-                waiting.append(_Route(published, folder, deltas))
+                waiting.append(_Plan(published, folder, deltas))
             if published.manifest.is_anchor:
-                waiting.append(_Route(published, None, deltas))
+                waiting.append(_Plan(published, None, deltas))
             if published.manifest.delta is None:
                 break
             deltas = (published, *deltas)
-            further = _Route(published, Path(), deltas).cost  # the least that older starts can cost
-            waiting.sort(key=lambda route: route.cost)
+            further = _Plan(published, Path(), deltas).cost  # the least that older starts can cost
+            waiting.sort(key=lambda plan: plan.cost)
             while waiting and waiting[0].cost <= further:
                 yield waiting.pop(0)
-    except GrailError:  # an older manifest is unreadable, which the routes so far do not need
+    except GrailError:  # an older manifest is unreadable, which the plans so far do not need
         if not waiting:
             raise
-    yield from sorted(waiting, key=lambda route: route.cost)
+    yield from sorted(waiting, key=lambda plan: plan.cost)
 
 
-def _follow(route: _Route, bucket: Bucket, scratch: Path) -> Path:
-    for step in route.deltas:  # first, since a missing one would waste the anchor's download
+def _carry_out(plan: _Plan, bucket: Bucket, scratch: Path) -> Path:
+    for step in plan.deltas:  # first, since a missing one would waste the anchor's download
         if entry := step.manifest.delta:
             _download(
                 bucket, step.link.prefix + DELTA_FILE, scratch / f"{step.link.digest}.bin", entry
             )
-    folder = route.held or scratch / "anchor"
-    if not route.held:
+    folder = plan.held or scratch / "anchor"
+    if not plan.held:
         folder.mkdir()
-        for name, entry in route.start.manifest.files.items():
-            _download(bucket, route.start.link.prefix + name, folder / name, entry)
-    for step in route.deltas:
+        for name, entry in plan.start.manifest.files.items():
+            _download(bucket, plan.start.link.prefix + name, folder / name, entry)
+    for step in plan.deltas:
         patched = scratch / step.link.digest
         patch(folder, patched.with_suffix(".bin"), patched, limit=step.manifest.size)
-        if folder != route.held:
+        if folder != plan.held:
             shutil.rmtree(folder)
         folder = patched
 
-    manifest = (route.deltas[-1] if route.deltas else route.start).manifest
-    if route.deltas and (not folder.is_dir() or FileEntry.of_folder(folder) != manifest.files):
+    manifest = (plan.deltas[-1] if plan.deltas else plan.start).manifest
+    if plan.deltas and (not folder.is_dir() or FileEntry.of_folder(folder) != manifest.files):
         raise MalformedError("the patched files do not have their manifest's hashes")
     if Weights.open(folder).hash() != manifest.weights_hash:
         raise MalformedError("the weights do not have their manifest's hash")

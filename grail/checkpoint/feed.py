@@ -17,6 +17,8 @@ class NoCheckpointError(GrailError):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A published checkpoint whose files are in the local cache, checked."""
+
     link: Link
     manifest: CheckpointManifest
     signed_manifest: bytes
@@ -33,31 +35,35 @@ class Checkpoint:
 
 
 class CheckpointFeed:
+    """Finds and fetches the checkpoints of `trainer`, who by default is the subnet's owner."""
+
     def __init__(self, subnet: Subnet, cache: CheckpointCache, trainer: str | None = None) -> None:
-        """The trainer is the subnet's owner unless another is named."""
         self._subnet = subnet
         self._cache = cache
         self._trainer = trainer
 
     def for_window(self, window: int) -> Checkpoint:
+        """Fetch the checkpoint that a window uses."""
         return self.fetch(self.as_of(max(0, window + self._subnet.constants.checkpoint_offset)))
 
     def as_of(self, block: int) -> Lineage:
+        """Return the lineage that the trainer had announced at a block, once that is final."""
         records = self._subnet.commitments(block)
         trainer = self._trainer or self._subnet.chain.metagraph(block).owner_hotkey
         return self.announced(trainer, records.get(trainer))
 
     def own(self) -> Lineage:
-        """What this node's hotkey announced last, finalized or not."""
+        """Return the lineage that this node's hotkey announced last, finalized or not."""
         return self.announced(self._subnet.hotkey.address, self._subnet.own_commitment())
 
     def announced(self, trainer: str, record: Commitment | None) -> Lineage:
+        """Return the lineage that a trainer's record on chain announces."""
         if not (record and record.seal and record.seal.kind == SealKind.CHECKPOINT):
             raise NoCheckpointError(f"trainer {trainer} has announced no checkpoint")
         return Lineage(self._subnet.store.open(record.credentials), trainer, Link.of(record.seal))
 
     def fetch(self, lineage: Lineage) -> Checkpoint:
-        """Check the announced hash, the trainer's signature, and then every file."""
+        """Fetch a lineage's newest checkpoint, checking its hash, signature and every file."""
         newest = next(iter(lineage))
         manifest = newest.manifest
         if manifest.preset != self._subnet.constants.preset:
@@ -67,7 +73,7 @@ class CheckpointFeed:
 
 
 def published_for(lineage: Lineage, window: int) -> Published:
-    """The newest checkpoint that was published for this window or an earlier one."""
+    """Return the newest checkpoint that was published for this window or an earlier one."""
     for published in lineage:
         if published.link.window <= window:
             return published

@@ -23,28 +23,33 @@ DELTA_FILE = "delta.bin"
 
 
 class FileEntry(Record):
+    """A file's size and hash."""
+
     size: Annotated[int, Field(ge=0, le=2**40)]
     sha256: Digest
 
     @classmethod
     def of(cls, path: Path) -> "FileEntry":
+        """Hash a file."""
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         return cls(size=path.stat().st_size, sha256=digest)
 
     @classmethod
     def of_folder(cls, folder: Path) -> dict[str, "FileEntry"]:
+        """Hash each file of a folder."""
         return {path.name: cls.of(path) for path in sorted(folder.iterdir())}
 
 
 class Link(Record):
-    """Names a checkpoint, and so where it is."""
+    """A reference to a checkpoint: its window and its manifest's hash, which give its address."""
 
     window: Annotated[int, Field(ge=0, lt=2**32)]
     digest: Digest
 
     @classmethod
     def of(cls, seal: Seal) -> "Link":
+        """Return the reference that a seal on chain holds."""
         return cls(window=seal.window, digest=seal.digest)
 
     @property
@@ -53,21 +58,28 @@ class Link(Record):
 
     @property
     def prefix(self) -> str:
-        """The hash is in the key, so publishing again never overwrites what was announced."""
+        """Where its objects are. With the hash in the key, no later publishing overwrites them."""
         return f"{PREFIX}{self.window:010}-{self.digest[:16]}/"
 
 
 class _Revised(BaseModel):
+    """The one field of a policy that every revision has."""
+
     revision: Count
 
 
 class _Heading(BaseModel):
+    """The fields of a manifest that say which revision can read the rest."""
+
     preset: Preset
     policy: _Revised
 
 
 class CheckpointManifest(Document):
-    """`window` is the first that the trainer meant it for. The chain decides which ones use it."""
+    """A checkpoint's signed description: its policy, its files and its parent.
+
+    `window` is the first that the trainer meant it for. The chain decides which ones use it.
+    """
 
     KIND: ClassVar[str] = "checkpoint manifest"
     MAX_BYTES: ClassVar[int] = 1 << 20
@@ -115,12 +127,14 @@ class CheckpointManifest(Document):
 
     @property
     def download_size(self) -> int:
-        """For a node that holds the parent."""
+        """The bytes that a node which holds the parent must fetch."""
         return self.delta.size if self.delta else self.size
 
 
 @dataclass(frozen=True)
 class Published:
+    """A checkpoint as its bucket lists it: the checked manifest, and none of the files."""
+
     link: Link
     manifest: CheckpointManifest
     signed_manifest: bytes
@@ -128,7 +142,10 @@ class Published:
 
 @dataclass(frozen=True)
 class Lineage:
-    """Each manifest names its parent's hash, so one announcement vouches for all before it."""
+    """A trainer's chain of checkpoints. Iterating reads their manifests, newest first.
+
+    Each manifest names its parent's hash, so one announcement vouches for all before it.
+    """
 
     bucket: Bucket
     trainer: str
@@ -143,4 +160,5 @@ class Lineage:
             link = manifest.parent
 
     def back_to(self, link: Link) -> "Lineage":
+        """Return the lineage that ends at an earlier checkpoint."""
         return Lineage(self.bucket, self.trainer, link)

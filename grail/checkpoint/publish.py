@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from grail.checkpoint.delta.patch import diff
+from grail.checkpoint.delta import diff
 from grail.checkpoint.manifest import (
     DELTA_FILE,
     MANIFEST_FILE,
@@ -34,7 +34,7 @@ class SupersededError(GrailError):
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A model's folder that will not change, and what its manifest will say."""
+    """Weights that are ready to publish: a folder that will not change, and its provenance."""
 
     folder: Path
     policy: Policy
@@ -44,13 +44,18 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class Parent:
+    """The checkpoint announced last, which the next names and takes its delta from."""
+
     link: Link
     manifest: CheckpointManifest
     folder: Path | None  # without its files, we publish in full
 
 
 def publish_checkpoint(subnet: Subnet, snapshot: Snapshot, parent: Parent | None) -> Parent:
-    """Nothing is announced until all that the announcement points to can be read."""
+    """Upload a snapshot and announce it on chain. Return it as the next one's parent.
+
+    Nothing is announced until all that the announcement points to can be read.
+    """
     constants, folder = subnet.constants, snapshot.folder
     files = FileEntry.of_folder(folder)
     with tempfile.TemporaryDirectory(prefix=".delta-", dir=folder.parent) as scratch:
@@ -93,12 +98,16 @@ def publish_checkpoint(subnet: Subnet, snapshot: Snapshot, parent: Parent | None
 
 
 def announced_link(subnet: Subnet) -> Link | None:
+    """Return the checkpoint that this node's hotkey announced last, if any."""
     seal = subnet.own_seal(SealKind.CHECKPOINT)
     return Link.of(seal) if seal else None
 
 
 def prune_checkpoints(store: Store, lineage: Lineage, keep: int) -> None:
-    """Keep the newest `keep` with all that they rest on, the very first, and every manifest."""
+    """Delete the files of old checkpoints.
+
+    The newest `keep` stay, with all that they rest on, the very first, and every manifest.
+    """
     older = islice(lineage, keep - 1, None)
     anchor = next((published for published in older if published.manifest.is_anchor), None)
     if anchor is None:

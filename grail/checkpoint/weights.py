@@ -23,7 +23,9 @@ WEIGHTS_NAME = re.compile(r"\w[\w.-]{0,200}\.safetensors", re.ASCII)
 _WIDTHS = {"16": 2, "32": 4, "64": 8}
 
 
-class Entry(BaseModel):
+class TensorInfo(BaseModel):
+    """A tensor's entry in a safetensors header."""
+
     dtype: str = Field(max_length=16)
     shape: list[Count] = Field(max_length=64)
     data_offsets: tuple[Count, Count]
@@ -38,15 +40,15 @@ class Entry(BaseModel):
         return _WIDTHS.get(self.dtype[-2:], 1)
 
 
-class _Header(RootModel[dict[str, Entry | dict[str, str] | None]]):
-    pass
+class _Header(RootModel[dict[str, TensorInfo | dict[str, str] | None]]):
+    """A safetensors header: tensors by name, and optional metadata."""
 
 
-def parse_header(header: bytes, what: str) -> dict[str, Entry]:
-    """The tensors of one file, which must tile its data without gap or overlap."""
+def parse_header(header: bytes, what: str) -> dict[str, TensorInfo]:
+    """Return the tensors of one file, which must tile its data without gap or overlap."""
     entries, end = {}, 0
     for name, entry in parse_json(_Header, header, what, MAX_HEADER_BYTES).root.items():
-        if isinstance(entry, Entry):
+        if isinstance(entry, TensorInfo):
             entries[name] = entry
         elif name != "__metadata__":
             raise MalformedError(f"{what} is malformed at tensor {name!r:.80}")
@@ -58,7 +60,7 @@ def parse_header(header: bytes, what: str) -> dict[str, Entry]:
 
 
 def map_file(path: Path) -> Bytes:
-    """The mapping lasts as long as any view of it."""
+    """Map a file into memory, for as long as any view of it lasts."""
     with path.open("rb") as file:
         if not path.stat().st_size:
             return np.empty(0, np.uint8)
@@ -66,8 +68,10 @@ def map_file(path: Path) -> Bytes:
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
-    entry: Entry
+class MappedTensor:
+    """A tensor's bytes, and where its file has them."""
+
+    entry: TensorInfo
     file: str
     offset: int  # in the file
     data: Bytes
@@ -79,10 +83,11 @@ class Weights:
 
     path: Path
     headers: Mapping[str, bytes]  # by file name
-    tensors: Mapping[str, Stored]
+    tensors: Mapping[str, MappedTensor]
 
     @classmethod
     def open(cls, path: Path) -> "Weights":
+        """Map a file or a folder, and check each header against its file's size."""
         files = [path]
         if path.is_dir():
             named = (file for file in path.iterdir() if WEIGHTS_NAME.fullmatch(file.name))
@@ -103,7 +108,9 @@ class Weights:
                 if name in tensors:
                     raise MalformedError(f"tensor {name!r:.80} is in two files of {path}")
                 offset = start + entry.data_offsets[0]
-                tensors[name] = Stored(entry, file.name, offset, data[offset : offset + entry.size])
+                tensors[name] = MappedTensor(
+                    entry, file.name, offset, data[offset : offset + entry.size]
+                )
         return cls(path, headers, tensors)
 
     @property
@@ -111,13 +118,13 @@ class Weights:
         return sum(len(tensor.data) for tensor in self.tensors.values())
 
     def hash(self) -> str:
-        """XXH3-128 of the tensors' bytes in order of name, however they are sharded."""
+        """Return XXH3-128 of the tensors' bytes in order of name, however they are sharded."""
         digest = xxhash.xxh3_128()
         for name in sorted(self.tensors):
             digest.update(self.tensors[name].data.data)
         return digest.hexdigest()
 
     def side_files(self) -> list[Path]:
-        """A folder's config, tokenizer and index."""
+        """Return a folder's other model files: config, tokenizer, index and data."""
         files = self.path.iterdir() if self.path.is_dir() else ()
         return sorted(f for f in files if is_model_file(f.name) and f.suffix != ".safetensors")

@@ -13,13 +13,25 @@ from grail.protocol.errors import ConfigError
 from grail.protocol.hashing import tagged_int
 from grail.protocol.policy import ThinkingMode
 
-__all__ = ["Environment", "Grade", "Problem", "Row", "RowEnvironment", "Split", "in_split"]
+__all__ = [
+    "Columns",
+    "Environment",
+    "Fields",
+    "Grade",
+    "Problem",
+    "Row",
+    "RowEnvironment",
+    "Split",
+    "in_split",
+]
 
 _MAX_DRAWS = 512
 
 
 @dataclass(frozen=True)
 class Problem:
+    """What the model is asked, and what the grader needs to judge its answer."""
+
     messages: Sequence[Mapping[str, str]]  # a chat, each with "role" and "content"
     answer: str  # one right answer
     details: Mapping[str, Sequence[str]] = field(default_factory=dict)  # for the grader
@@ -27,6 +39,8 @@ class Problem:
 
 @dataclass(frozen=True)
 class Grade:
+    """A completion's reward, whether it is correct, and the reward's named parts."""
+
     reward: float
     success: bool
     parts: Mapping[str, float] = field(default_factory=dict)
@@ -34,12 +48,15 @@ class Grade:
 
     @classmethod
     def of(cls, success: bool, clock_share: float | None = None, **parts: float) -> "Grade":
-        """The reward is the sum of the parts."""
+        """Return the grade whose reward is the sum of these parts."""
         return cls(round(math.fsum(parts.values()), 9), success, parts, clock_share)
 
 
 class Environment(ABC):
-    """Both methods must give the same result on every machine, and threads may share them."""
+    """A task: it makes a problem from a seed, and grades a completion.
+
+    Both must give the same result on every machine, and threads may call them at once.
+    """
 
     id: ClassVar[str]
     version: ClassVar[int]  # raised by any change to prompts or rewards
@@ -55,37 +72,44 @@ class Environment(ABC):
         self.thinking_mode, self.variant, self.data = thinking_mode, variant, data or Dataset()
 
     @abstractmethod
-    def problem(self, seed: int, split: Split) -> Problem: ...
+    def problem(self, seed: int, split: Split) -> Problem:
+        """Return the problem that a seed has in a split."""
 
     @abstractmethod
     def grade(self, problem: Problem, completion: str) -> Grade:
-        """`completion` is any text that a stranger's machine wrote."""
+        """Grade a completion, which is any text that a stranger's machine wrote."""
 
     def start(self) -> None:  # noqa: B027 (most have nothing to start)
-        """Raises `ConfigError` if this machine cannot grade. It is called every window."""
+        """Prepare to grade, every window. Raises `ConfigError` if this machine cannot."""
 
     def size(self, split: Split) -> int | None:
-        """How many problems there are, if the seeds from 0 up give each once."""
+        """Return how many problems there are, if the seeds from 0 up give each once."""
         return None
 
 
 class RowEnvironment(Environment):
-    """An environment over rows of data, which the trainer reads and publishes."""
+    """An environment over a table of data.
 
-    columns: ClassVar[Columns]
-    holds_out_rows: ClassVar[bool] = True
+    Only the trainer reads the table: it finds the `columns`, and turns each row's `Fields` into a
+    `Row` with `read_row`. It publishes the training rows, and every node calls `problem_of`.
+    """
+
+    columns: ClassVar[Columns]  # of the table that `read_row` reads
+    holds_out_rows: ClassVar[bool] = True  # else every row is in both splits
 
     @classmethod
     def default_data(cls, variant: str | None) -> Hub | Sequence[Row] | None:
+        """Return the data to use without `--data`, or None if the operator must name some."""
         return None
 
     @classmethod
     @abstractmethod
     def read_row(cls, fields: Fields, variant: str | None) -> Row:
-        """Raises `ValueError`, saying why, for a row that no answer could be graded on."""
+        """Turn a row of the table into a `Row`. Raise `ValueError` if it cannot be graded."""
 
     @abstractmethod
-    def problem_of(self, row: Row) -> Problem: ...
+    def problem_of(self, row: Row) -> Problem:
+        """Return a row's problem."""
 
     def problem(self, seed: int, split: Split) -> Problem:
         if not (rows := self.data.rows(split)):
@@ -100,7 +124,7 @@ class RowEnvironment(Environment):
 
 
 def in_split(generate: Callable[[int], Problem], seed: int, split: Split) -> Problem:
-    """A generated problem of the split. Its question decides which split it belongs to."""
+    """Generate problems until one falls in the split, which its question decides."""
     for draw in range(_MAX_DRAWS):
         problem = generate(tagged_int("in-split", seed, draw))
         if is_held_out(problem.messages[-1]["content"]) == (split == "held_out"):

@@ -3,11 +3,15 @@
 import re
 from collections.abc import Callable
 
-from grail.envs.base import Grade, Problem, Row, RowEnvironment
-from grail.envs.data.tables import Columns, Fields
-from grail.envs.graders import symbolic
+from grail.envs.base import Columns, Fields, Grade, Problem, Row, RowEnvironment
 from grail.envs.graders.number import read_number
-from grail.envs.graders.text import plain_text, read_choice
+from grail.envs.graders.text import (
+    ALGEBRA,
+    is_equal_expression,
+    plain_text,
+    read_choice,
+    read_expression,
+)
 from grail.envs.tags import chat, read_reply
 
 _ANSWER_IS = {
@@ -21,7 +25,7 @@ _READERS: dict[str, Callable[[str], object]] = {
     "exact": plain_text,
     "number": read_number,
     "choice": read_choice,
-    "math": symbolic.expression_in,
+    "math": read_expression,
 }
 # With a leading zero it is a code, such as 007.
 _NUMERAL = re.compile(r"[-+\u2212$€£]{0,2}(?!0\d)[\d.][\d.,\s]*(?:[eE][-+]?\d+)? ?[%€]?")
@@ -63,7 +67,7 @@ class Custom(RowEnvironment):
     def start(self) -> None:
         if self.variant == "math":
             self.uses_workers = True
-            symbolic.WORKERS.start()
+            ALGEBRA.start()
 
     def problem_of(self, row: Row) -> Problem:
         answer_is = _ANSWER_IS[str(self.variant)]
@@ -72,7 +76,7 @@ class Custom(RowEnvironment):
     def grade(self, problem: Problem, completion: str) -> Grade:
         reply = read_reply(self.thinking_mode, completion)
         if self.variant == "math":
-            correct, clock_share = symbolic.is_equal(problem.answer, reply.plain)
+            correct, clock_share = is_equal_expression(problem.answer, reply.plain)
         else:
             read, clock_share = _READERS[_grader(self.variant, problem.answer)], None
             given = (read(reply.plain), read(reply.answer.strip()))  # the marks may belong to it

@@ -1,8 +1,7 @@
 """GSM8K: school word problems whose answer is a number."""
 
-from grail.envs.base import Grade, Problem, Row, RowEnvironment
+from grail.envs.base import Columns, Fields, Grade, Problem, Row, RowEnvironment
 from grail.envs.data.hub import Hub
-from grail.envs.data.tables import Columns, Fields
 from grail.envs.graders.number import is_bare_number, read_number
 from grail.envs.tags import chat, read_reply
 

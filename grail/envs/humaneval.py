@@ -3,9 +3,8 @@
 import re
 import textwrap
 
-from grail.envs.base import Grade, Problem, Row, RowEnvironment
+from grail.envs.base import Columns, Fields, Grade, Problem, Row, RowEnvironment
 from grail.envs.data.hub import Hub
-from grail.envs.data.tables import Columns, Fields
 from grail.envs.graders.python import as_module, code_in, grade_python
 from grail.envs.graders.source import definitions, parse
 from grail.envs.sandbox import require_sandbox

@@ -29,7 +29,7 @@ class LastWord(Environment):
         return Problem([{"role": "user", "content": question}], answer=words[-1])
 
     def grade(self, problem: Problem, completion: str) -> Grade:
-        """1 for the bare word, and up to 0.5 for a sentence that names no other noun."""
+        """Give 1 for the bare word, and up to 0.5 for a sentence that names no other noun."""
         words = re.findall(r"\w+", completion.lower())
         if {word for word in words if word in _NOUNS} != {problem.answer}:
             return Grade(0.0, success=False, parts={"correct": 0.0, "brevity": 0.0})

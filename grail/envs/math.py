@@ -1,10 +1,9 @@
 """MATH: competition problems whose answer is an expression."""
 
-from grail.envs.base import Grade, Problem, Row, RowEnvironment
+from grail.envs.base import Columns, Fields, Grade, Problem, Row, RowEnvironment
 from grail.envs.data.hub import Hub
-from grail.envs.data.tables import Columns, Fields
-from grail.envs.graders import symbolic
-from grail.envs.graders.latex import boxes
+from grail.envs.graders.number import boxes
+from grail.envs.graders.text import ALGEBRA, is_equal_expression, read_expression
 from grail.envs.tags import chat, read_reply
 
 
@@ -27,19 +26,19 @@ class Math(RowEnvironment):
     def read_row(cls, fields: Fields, variant: str | None) -> Row:
         boxed = boxes(fields.text("solution", may_be_empty=True)) or [""]
         answer = fields.text("answer", may_be_empty=True).strip() or boxed[-1]
-        if not symbolic.expression_in(answer):
+        if not read_expression(answer):
             raise ValueError("it has neither an answer in LaTeX nor a solution with a \\boxed one")
         return Row(prompt=fields.text("problem").strip(), answer=answer)
 
     def start(self) -> None:
-        symbolic.WORKERS.start()
+        ALGEBRA.start()
 
     def problem_of(self, row: Row) -> Problem:
         return Problem(chat(self.thinking_mode, row.prompt, "the result in LaTeX"), row.answer)
 
     def grade(self, problem: Problem, completion: str) -> Grade:
         reply = read_reply(self.thinking_mode, completion)
-        correct, clock_share = symbolic.is_equal(problem.answer, reply.plain)
+        correct, clock_share = is_equal_expression(problem.answer, reply.plain)
         return Grade.of(
             correct,
             clock_share,

@@ -2,9 +2,8 @@
 
 import ast
 
-from grail.envs.base import Grade, Problem, Row, RowEnvironment
+from grail.envs.base import Columns, Fields, Grade, Problem, Row, RowEnvironment
 from grail.envs.data.hub import Hub
-from grail.envs.data.tables import Columns, Fields
 from grail.envs.graders.python import as_module, code_in, grade_python
 from grail.envs.graders.source import definitions, parse
 from grail.envs.sandbox import require_sandbox
@@ -65,7 +64,7 @@ class Mbpp(RowEnvironment):
 
 
 def _outline(node: ast.FunctionDef | ast.ClassDef) -> str:
-    """A function's signature. A class is shown whole, since the tests set its fields."""
+    """Return a function's signature, or all of a class, whose fields the tests set."""
     if isinstance(node, ast.ClassDef):
         return ast.unparse(node)
     return f"def {node.name}({ast.unparse(node.args)}):\n    ..."

@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from grail.envs.base import Environment, RowEnvironment
-from grail.envs.data.hub import HUB_NAME, Hub, download
-from grail.envs.data.published import MAX_PUBLISHED_BYTES, digest_of, encode_rows
-from grail.envs.data.rows import Dataset, Row
-from grail.envs.data.tables import SUFFIXES, read_table
+from grail.envs.data.hub import Hub, download
+from grail.envs.data.rows import MAX_PUBLISHED_BYTES, Dataset, Row, digest_of, encode_rows
+from grail.envs.data.tables import read_table
 from grail.envs.registry import canonical_id, find_env, installed_ids
 from grail.model.files import data_file
 from grail.protocol.errors import ConfigError
@@ -22,6 +21,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Choice:
+    """One entry of a mix: an environment, its variant and its weight."""
+
     kind: type[Environment]
     variant: str | None
     weight: int
@@ -33,11 +34,13 @@ class Choice:
 
 @dataclass(frozen=True)
 class Mix:
+    """A policy's environments, and their data as read from its source."""
+
     specs: tuple[EnvSpec, ...]
     datasets: Mapping[str, Dataset]  # by digest, with their held-out rows
 
     def files(self) -> dict[str, bytes]:
-        """What is published beside the weights. It has no held-out row."""
+        """Return the files to publish beside the weights. They hold no held-out row."""
         files = {data_file(digest): encode_rows(data) for digest, data in self.datasets.items()}
         if (size := sum(map(len, files.values()))) > MAX_PUBLISHED_BYTES:
             raise ConfigError(
@@ -47,7 +50,17 @@ class Mix:
         return files
 
 
+@dataclass(frozen=True)
+class _Source:
+    """The rows that a file or the hub holds, before any is held out."""
+
+    rows: Sequence[Row]
+    held_out: Sequence[Row] = ()  # if the source has such a split of its own
+    name: str | None = None  # on the hub. A file's path is nobody else's business
+
+
 def parse_choices(text: str) -> list[Choice]:
+    """Parse a list of `ID[/VARIANT][=WEIGHT]`."""
     choices = [_parse_choice(part) for part in text.split(",")]
     if len(choices) > MAX_ENVS or len({choice.kind for choice in choices}) < len(choices):
         raise ConfigError(f"a mix holds up to {MAX_ENVS} environments, each once, unlike {text!r}")
@@ -55,14 +68,14 @@ def parse_choices(text: str) -> list[Choice]:
 
 
 def read_mix(text: str, data: str | None, all_held_out: bool = False) -> Mix:
-    """`all_held_out` is for evaluating on every row of the data."""
+    """Parse a mix and read its data. `all_held_out` is for evaluating on every row."""
     choices = parse_choices(text)
     sources = data_by_env(choices, data)
     specs, datasets = [], {}
     for choice in choices:
         kind, digest, source_name = choice.kind, None, None
         if issubclass(kind, RowEnvironment):
-            source = read_source(kind, choice.variant, sources.get(kind.id))
+            source = _read_source(kind, choice.variant, sources.get(kind.id))
             if all_held_out or not kind.holds_out_rows:
                 dataset = Dataset(source.rows, [*source.rows, *source.held_out])
             else:
@@ -85,13 +98,13 @@ def read_mix(text: str, data: str | None, all_held_out: bool = False) -> Mix:
 
 
 def read_env(text: str, data: str | None, mode: ThinkingMode, splits: bool) -> Environment:
-    """One environment, outside any policy. Unless it `splits`, a seed is a row's number."""
+    """Open one environment outside any policy. Unless it `splits`, a seed is a row's number."""
     choice, *others = choices = parse_choices(text)
     if others:
         raise ConfigError(f"{text!r} is a mix: name one environment")
     kind, path, dataset = choice.kind, data_by_env(choices, data).get(choice.kind.id), None
     if issubclass(kind, RowEnvironment):
-        source = read_source(kind, choice.variant, path)
+        source = _read_source(kind, choice.variant, path)
         dataset = Dataset([*source.rows, *source.held_out])
         if splits and kind.holds_out_rows:
             dataset = Dataset.split(source.rows, source.held_out)
@@ -99,7 +112,7 @@ def read_env(text: str, data: str | None, mode: ThinkingMode, splits: bool) -> E
 
 
 def data_by_env(choices: Sequence[Choice], data: str | None) -> dict[str, str]:
-    """`data` is one source, or `ENV=SOURCE,ENV=SOURCE`."""
+    """Return each environment's source, from `data`: one source, or `ENV=SOURCE,ENV=SOURCE`."""
     readers = [choice.kind.id for choice in choices if issubclass(choice.kind, RowEnvironment)]
     if data is None:
         return {}
@@ -130,23 +143,16 @@ def _parse_choice(text: str) -> Choice:
     return Choice(kind, variant or next(iter(kind.variants), None), int(weight or 1))
 
 
-@dataclass(frozen=True)
-class Source:
-    rows: Sequence[Row]
-    held_out: Sequence[Row] = ()  # if the source has such a split of its own
-    name: str | None = None  # on the hub. A file's path is nobody else's business
-
-
-def read_source(kind: type[RowEnvironment], variant: str | None, data: str | None) -> Source:
+def _read_source(kind: type[RowEnvironment], variant: str | None, data: str | None) -> _Source:
     default = kind.default_data(variant)
     if data is None:
         if default is None:
             raise ConfigError(f"{kind.id} needs your data: pass a file with --data")
         if not isinstance(default, Hub):
-            return Source(default)
+            return _Source(default)
         hub = default
-    elif (path := expand_home(data)).exists() or not (named := _hub_named(data)):
-        return Source(_read_rows(kind, variant, [path], skips=False))
+    elif (path := expand_home(data)).exists() or not (named := Hub.named(data)):
+        return _Source(_read_rows(kind, variant, [path], skips=False))
     elif isinstance(default, Hub) and (named.name, named.folder) == (default.name, None):
         hub = replace(default, revision=named.revision)
     else:
@@ -155,14 +161,7 @@ def read_source(kind: type[RowEnvironment], variant: str | None, data: str | Non
     # An operator can correct a file, but not the hub.
     train = _read_rows(kind, variant, files.train, skips=True)
     held_out = _read_rows(kind, variant, files.held_out, skips=True) if files.held_out else []
-    return Source(train, held_out, files.source)
-
-
-def _hub_named(data: str) -> Hub | None:
-    match = HUB_NAME.fullmatch(data)
-    if not match or data.lower().endswith(SUFFIXES):
-        return None
-    return Hub(match["name"], folder=match["folder"], revision=match["revision"])
+    return _Source(train, held_out, files.source)
 
 
 def _read_rows(

@@ -4,10 +4,8 @@ from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-from grail.envs.base import Grade, Problem, Row, RowEnvironment, Split, in_split
-from grail.envs.data.tables import Columns, Fields
-from grail.envs.sandbox import Job, Limits, Outcome, Profile, Sandbox
-from grail.envs.sandbox.profile import MIB
+from grail.envs.base import Columns, Fields, Grade, Problem, Row, RowEnvironment, Split, in_split
+from grail.envs.sandbox import MIB, Job, Limits, Outcome, Profile, Sandbox
 from grail.envs.tags import chat, read_reply
 from grail.protocol.errors import ConfigError, OutageError, UnknownRevisionError
 
@@ -95,7 +93,7 @@ def _run(function: str, **request: Any) -> Outcome:
 
 
 def _row(task: str) -> Row:
-    """Another release may make other problems, so the published rows name ours."""
+    """Return a task's row, which names our release, since another may make other problems."""
     return Row(prompt=task, answer="", details={"release": (_release(),)})
 
 

@@ -5,8 +5,7 @@ from importlib import import_module
 from pathlib import Path
 
 from grail.envs.base import Environment, RowEnvironment
-from grail.envs.data.published import open_rows
-from grail.envs.data.rows import Dataset
+from grail.envs.data.rows import Dataset, open_rows
 from grail.protocol.errors import ConfigError, MalformedError, SetUpError, UnknownRevisionError
 from grail.protocol.policy import EnvSpec, ThinkingMode
 
@@ -29,17 +28,20 @@ _OTHER_NAMES = {"python_code": "mbpp"}
 
 
 def installed_ids() -> list[str]:
+    """Return the ids of the built-in environments, then those of plug-ins."""
     from importlib.metadata import entry_points
 
     return [*_BUILT_IN, *sorted(entry_points(group=ENTRY_POINT_GROUP).names - _BUILT_IN.keys())]
 
 
 def canonical_id(name: str) -> str:
+    """Return the id that an operator's spelling of a name stands for."""
     name = name.strip().lower().replace("-", "_")
     return _OTHER_NAMES.get(name, name)
 
 
 def find_env(env_id: str) -> type[Environment] | None:
+    """Import the class of an environment, or return None if it is not installed."""
     if env_id not in _BUILT_IN:
         return _plugged_in(env_id)
     kind: type[Environment] = getattr(import_module(f"grail.envs.{env_id}"), _BUILT_IN[env_id])
@@ -63,7 +65,7 @@ def open_env(
 
 
 def require_gradable(spec: EnvSpec) -> None:
-    """Without fetching its data."""
+    """Raise unless this machine can grade an environment. Its data is not fetched."""
     _started(_kind_of(spec)(variant=spec.variant))
 
 

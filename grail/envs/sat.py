@@ -64,7 +64,7 @@ def _holds(clause: list[int], bits: list[int]) -> bool:
 
 
 def _read_bits(answer: str, size: int) -> list[int]:
-    """Empty unless it gives each variable one value, as `0 1`, `01`, `[0, 1]` or `x1=0, x2=1`."""
+    """Read one value for each variable, as `0 1`, `01`, `[0, 1]` or `x1=0, x2=1`, else none."""
     text = answer.lower().replace("true", "1").replace("false", "0")
     labels = re.findall(r"x_?([0-9]+) ?[=:]", text)
     if labels and labels != [str(number) for number in range(1, size + 1)]:

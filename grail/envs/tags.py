@@ -20,7 +20,10 @@ _TIDY_TRAILING_CHARS = 50
 
 
 def chat(mode: ThinkingMode, question: str, answer_is: str) -> list[dict[str, str]]:
-    """`answer_is` completes "Then give ... between the tags"."""
+    """Return the messages that ask a question and name the tags for the reply.
+
+    `answer_is` completes "Then give ... between the tags".
+    """
     opening, closing = _REASONING[mode]
     first = "Think the problem through"
     if mode == "instructed":  # a native model's template opens its own
@@ -34,6 +37,8 @@ def chat(mode: ThinkingMode, question: str, answer_is: str) -> list[dict[str, st
 
 @dataclass(frozen=True)
 class Reply:
+    """A completion, as read by its tags."""
+
     answer: str  # as written. Empty if it is missing, blank, unclosed, too long or one of several
     reasoned: bool  # it closed its reasoning
     trailing: int  # characters after the answer
@@ -45,6 +50,7 @@ class Reply:
 
     @property
     def is_tidy(self) -> bool:
+        """Whether it has an answer, with little after it."""
         return self.answered and self.trailing < _TIDY_TRAILING_CHARS
 
     @property
@@ -65,7 +71,10 @@ class Reply:
 
 
 def read_reply(mode: ThinkingMode, completion: str) -> Reply:
-    """Blocks after the reasoning count, or all if there is none after it. They must agree."""
+    """Find a completion's answer.
+
+    The blocks after the reasoning count, or all if there is none after it. They must agree.
+    """
     reasoning = re.search(re.escape(_REASONING[mode][1]), completion, re.IGNORECASE | re.ASCII)
     tags = list(_SOLUTION_TAG.finditer(completion))
     blocks = [(start, end) for start, end in pairwise(tags) if not start[1] and end[1]]

@@ -1,8 +1,7 @@
-"""A policy put to work: from seeds to prompt tokens, and from completion tokens to rewards."""
+"""A policy's environments and tokenizer: from seeds to prompts, and from episodes to rewards."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,12 +17,15 @@ from grail.protocol.errors import ConfigError, GrailError, MalformedError, Outag
 from grail.protocol.hashing import shuffled, tagged_int
 from grail.protocol.policy import Policy
 from grail.protocol.seeds import Assignment
+from grail.runtime.threads import in_parallel
 
 _MAX_ATTEMPTS = 256
 
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
+    """A problem, and its tokens under the model's chat template."""
+
     problem: Problem
     tokens: Tokens
     env: str  # the id of the environment that the mix chose
@@ -31,6 +33,8 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Task:
+    """A policy with its tokenizer and its environments, started."""
+
     policy: Policy
     tokenizer: Tokenizer
     envs: Mapping[str, Environment]  # by id
@@ -56,19 +60,23 @@ class Task:
         return cls(policy, tokenizer, envs)
 
     def resampled(self, **changes: float) -> "Task":
-        """This task under other sampling settings, for measurements."""
+        """Return this task under other sampling settings, for measurements."""
         sampling = self.policy.sampling.model_copy(update=changes)
         return replace(self, policy=self.policy.model_copy(update={"sampling": sampling}))
 
     def assigned_prompt(self, assignment: Assignment, group: int) -> Prompt:
+        """Return the prompt of one of a miner's groups."""
         return self.prompt(partial(assignment.problem_seed, group), "train")
 
     def prompt(self, seed_of: Callable[[int], int], split: Split) -> Prompt:
-        """The first attempt's seed picks the environment, so that long prompts cost it no share."""
+        """Pick an environment and return its prompt, given each attempt's seed.
+
+        Only the first seed picks, so that long prompts cost an environment none of its share.
+        """
         return self.prompt_of(self.policy.env_for(seed_of(0)).id, seed_of, split)
 
     def prompt_of(self, env: str, seed_of: Callable[[int], int], split: Split) -> Prompt:
-        """The first attempt whose prompt leaves room for a whole completion."""
+        """Return an environment's first prompt that leaves room for a whole completion."""
         for attempt in range(_MAX_ATTEMPTS):
             if prompt := self._fitting(env, seed_of(attempt), split):
                 return prompt
@@ -78,7 +86,7 @@ class Task:
         )
 
     def held_out_prompts(self, count: int) -> Iterator[Prompt]:
-        """Always the same ones. No row comes twice, so there may be fewer than `count`."""
+        """Yield the same held-out prompts each time: up to `count`, since no row comes twice."""
         rows = {
             env_id: shuffled(size, b"held-out")
             for env_id, env in self.envs.items()
@@ -111,8 +119,7 @@ class Task:
         """Grade a problem's episodes, at once if the grader has workers."""
         if len(episodes) < 2 or not self.envs[prompt.env].uses_workers:
             return [self.grade(prompt, episode) for episode in episodes]
-        with ThreadPoolExecutor(len(episodes), thread_name_prefix="grade") as threads:
-            return list(threads.map(partial(self.grade, prompt), episodes))
+        return in_parallel(partial(self.grade, prompt), episodes, len(episodes))
 
     @property
     def _room(self) -> int:

@@ -4,15 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 
-from grail.envs.base import Grade, Problem, Row, RowEnvironment
+from grail.envs.base import Columns, Fields, Grade, Problem, Row, RowEnvironment
 from grail.envs.data.hub import Hub
-from grail.envs.data.tables import Columns, Fields
 from grail.envs.graders.python import as_module, code_in
 from grail.envs.graders.source import definitions, parse
-from grail.envs.sandbox import Job, Limits, Profile, Sandbox
-from grail.envs.sandbox.profile import MIB
+from grail.envs.sandbox import MIB, Job, Limits, Profile, Sandbox
 from grail.envs.tags import chat, read_reply
-from grail.envs.triton_tasks import small_tasks
 from grail.protocol.errors import ConfigError
 
 # On the CPU the limit is on addresses, of which torch's libraries alone take several GiB.
@@ -40,6 +37,52 @@ Define `ModelNew`, with the same arguments and outputs as `Model`. Create any pa
 same order. It must launch a `@triton.jit` kernel that does the work, and leave its inputs \
 unchanged. The tensors are on the device "{device}"."""
 
+# The templates of our own small tasks.
+_TASK = """\
+import torch
+
+
+class Model(torch.nn.Module):
+    def forward(self, {inputs}):
+        return {expression}
+
+
+def get_inputs():
+    return [{tensors}]
+
+
+def get_init_inputs():
+    return []
+"""
+# One program for each row of the matrix.
+_SOLUTION = """\
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def kernel({pointers}, out_ptr, width, BLOCK: tl.constexpr):
+    row, columns = tl.program_id(0), tl.arange(0, BLOCK)
+    at, mask = row * width + columns, columns < width
+    {loads}
+    {body}
+
+
+class ModelNew(torch.nn.Module):
+    def forward(self, {inputs}):
+        rows, width = x.shape
+        out = x.new_empty({shape})
+        kernel[(rows,)]({inputs}, out, width, BLOCK=triton.next_power_of_2(width))
+        return out
+"""
+_STORE = "tl.store(out_ptr + at, {}, mask=mask)"
+_SOFTMAX = """\
+x = tl.where(mask, x, -float("inf"))
+    powers = tl.exp(x - tl.max(x, axis=0))
+    """
+_ROOT_MEAN_SQUARE = "tl.sqrt(tl.sum(x * x, axis=0) / width + 1e-5)"
+
 
 class TritonKernel(RowEnvironment):
     """Triton kernels that match a PyTorch module."""
@@ -53,7 +96,7 @@ class TritonKernel(RowEnvironment):
     @classmethod
     def default_data(cls, variant: str | None) -> Hub | Sequence[Row]:
         if variant == "cpu":  # KernelBench's tensors are too large for the interpreter
-            return small_tasks()
+            return _small_tasks()
         # Level 4 downloads whole models, which the jail cannot.
         return Hub("ScalingIntelligence/KernelBench", ("data/level_[1-3]-*.parquet",))
 
@@ -106,3 +149,37 @@ class TritonKernel(RowEnvironment):
             tidy=0.1 * reply.is_tidy,
             reasoned=0.1 * reply.reasoned,
         )
+
+
+def _small_tasks() -> list[Row]:
+    """Return a few tasks with solutions, small enough for Triton's interpreter."""
+    return [
+        _task("x y", "x + y", _STORE.format("x + y")),
+        _task("x", "torch.relu(x)", _STORE.format("tl.maximum(x, 0.0)")),
+        _task("x y", "torch.nn.functional.silu(x) * y", _STORE.format("x / (1 + tl.exp(-x)) * y")),
+        _task("x", "x.sum(dim=1)", "tl.store(out_ptr + row, tl.sum(x, axis=0))", shape="rows"),
+        _task(
+            "x",
+            "torch.softmax(x, dim=1)",
+            _SOFTMAX + _STORE.format("powers / tl.sum(powers, axis=0)"),
+        ),
+        _task(
+            "x",
+            "x / (x.square().mean(dim=1, keepdim=True) + 1e-5).sqrt()",
+            _STORE.format(f"x / {_ROOT_MEAN_SQUARE}"),
+        ),
+    ]
+
+
+def _task(inputs: str, expression: str, body: str, shape: str = "rows, width") -> Row:
+    names = inputs.split()
+    fields = {
+        "inputs": ", ".join(names),
+        "tensors": ", ".join("torch.randn(6, 200)" for _ in names),
+        "pointers": ", ".join(f"{name}_ptr" for name in names),
+        "loads": "\n    ".join(f"{n} = tl.load({n}_ptr + at, mask=mask, other=0.0)" for n in names),
+    }
+    return Row(
+        prompt=_TASK.format(expression=expression, **fields),
+        answer=_SOLUTION.format(body=body, shape=shape, **fields),
+    )

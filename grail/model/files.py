@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from grail.model.hub import open_repository, unknown_repository
 from grail.protocol.errors import ConfigError
 from grail.runtime.files import expand_home
 
@@ -29,27 +30,28 @@ _INDEX_FILE = "model.safetensors.index.json"
 _SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 _DATA = re.compile(r"data-[0-9a-f]{64}\.jsonl")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?", re.ASCII)
-_HUB_TIMEOUT_SECONDS = 30
 
 log = logging.getLogger(__name__)
 
 
 def is_model_file(name: str) -> bool:
-    """Weights in safetensors and data files. Never code or a pickle."""
+    """Return whether a checkpoint may hold a file of this name: never code or a pickle."""
     is_named = name in (CONFIG_FILE, _INDEX_FILE, *TOKENIZER_FILES)
     return is_named or bool(_SHARD.fullmatch(name) or _DATA.fullmatch(name))
 
 
 def data_file(digest: str) -> str:
-    """The name of an environment's training rows in a checkpoint."""
+    """Return the name of an environment's training rows in a checkpoint."""
     return f"data-{digest}.jsonl"
 
 
 def weight_files(folder: Path) -> list[Path]:
+    """Return a model's safetensors files, in order."""
     return sorted(path for path in folder.iterdir() if _SHARD.fullmatch(path.name))
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Read a file that must hold a JSON object."""
     try:
         content = json.loads(path.read_text(encoding="utf-8"))
     except (OSError, ValueError, RecursionError) as error:
@@ -60,12 +62,12 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def resolve_model(name: str, needs_tokenizer: bool = True) -> Path:
-    """The folder of a model that the operator named, downloaded if it is on the hub."""
+    """Return the folder of a model that the operator named, downloading it if it is on the hub."""
     folder = expand_home(name)
     needed = [CONFIG_FILE, WEIGHTS_FILE, *(["tokenizer.json"] if needs_tokenizer else [])]
     if not folder.is_dir():
         if not _HUB_NAME.fullmatch(name):
-            raise _unknown(name)
+            raise unknown_repository("model", name)
         folder = _download(name, needed)
     _require_files(name, needed, (path.name for path in folder.iterdir()))
     require_scorable(read_json(folder / CONFIG_FILE))
@@ -73,6 +75,7 @@ def resolve_model(name: str, needs_tokenizer: bool = True) -> Path:
 
 
 def require_scorable(config: dict[str, Any]) -> None:
+    """Raise `ConfigError` unless our scoring pass is exact for a model with this config."""
     family = config.get("model_type")
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     rope_type = rope.get("rope_type", rope.get("type")) if isinstance(rope, dict) else None
@@ -101,45 +104,23 @@ def _require_files(name: str, needed: list[str], files: Iterable[str]) -> None:
         )
 
 
-def _unknown(name: str, why: str = "") -> ConfigError:
-    return ConfigError(
-        f"unknown model {name!r}: it is not a folder, nor a model that the Hugging Face hub "
-        f"offers{why}. Check the name; a gated model needs HF_TOKEN"
-    )
-
-
 def _download(name: str, needed: list[str]) -> Path:
-    import httpx2
-    from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import constants, try_to_load_from_cache
 
-    repository, _, pinned = name.partition("@")
+    model, _, pinned = name.partition("@")
+    revision = pinned or None
     if constants.HF_HUB_OFFLINE:
-        if isinstance(
-            cached := try_to_load_from_cache(repository, CONFIG_FILE, revision=pinned or None), str
-        ):
+        if isinstance(cached := try_to_load_from_cache(model, CONFIG_FILE, revision=revision), str):
             return Path(cached).parent
         raise ConfigError(f"model {name!r} is not in the hub's cache: unset HF_HUB_OFFLINE")
 
-    def fetch(file: str, revision: str | None) -> Path:
-        return Path(hf_hub_download(repository, file, revision=revision))
-
-    try:
-        # snapshot_download would do, but it asks the hub without a deadline.
-        info = HfApi().model_info(repository, revision=pinned or None, timeout=_HUB_TIMEOUT_SECONDS)
-        files = [s.rfilename for s in info.siblings or () if is_model_file(s.rfilename)]
+    with open_repository("model", model, revision, shown_as=name) as repository:
+        files = list(filter(is_model_file, repository.sizes))
         _require_files(name, needed, files)
-        config = fetch(CONFIG_FILE, pinned or None)
+        # By the revision's name, so that the cache knows that name when offline.
+        config = repository.fetch(CONFIG_FILE, revision)
         require_scorable(read_json(config))  # before gigabytes of weights
         for file in files:
-            fetch(file, config.parent.name)  # the commit that the config came from
-    except errors.HFValidationError:
-        raise _unknown(name) from None
-    except errors.HfHubHTTPError as error:
-        raise _unknown(name, f" (HTTP {error.response.status_code})") from None
-    except (OSError, httpx2.HTTPError) as error:
-        raise ConfigError(
-            f"cannot download model {name!r} ({type(error).__name__}): check the connection "
-            "and the disk, or name a folder that holds the model"
-        ) from None
-    log.info("model %s is at revision %s", repository, config.parent.name)
+            repository.fetch(file, config.parent.name)  # the commit that the config came from
+    log.info("model %s is at revision %s", model, config.parent.name)
     return config.parent

@@ -8,7 +8,7 @@ _GROUP = 64
 
 
 def is_layer_matrix(name: str, weight: Tensor) -> bool:
-    """What quantisers round: not the embeddings, the head, norms or biases."""
+    """Return whether quantisers round a weight: not embeddings, the head, norms or biases."""
     return weight.dim() == 2 and ".layers." in name
 
 

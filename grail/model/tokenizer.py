@@ -16,6 +16,8 @@ _STOPPED_CLOCK = "{% macro strftime_now(format) %}01 Jan 2026{% endmacro %}"
 
 
 class Tokenizer:
+    """A chat model's tokenizer, with its stop tokens and the digest that a policy pins."""
+
     def __init__(self, folder: Path) -> None:
         try:
             # Not AutoTokenizer: its classes may rebuild what tokenizer.json says, by release.
@@ -44,7 +46,7 @@ class Tokenizer:
         ).hex()
 
     def encode_chat(self, messages: Sequence[Mapping[str, str]], mode: ThinkingMode) -> list[int]:
-        """The prompt's tokens, up to where the assistant starts to write."""
+        """Return a chat's tokens, up to where the assistant starts to write."""
         try:
             text = self._inner.apply_chat_template(
                 [dict(message) for message in messages],
@@ -58,19 +60,21 @@ class Tokenizer:
         return self.encode(str(text))
 
     def encode(self, text: str) -> list[int]:
+        """Return a text's tokens, with no special ones added."""
         return list(self._backend.encode(text, add_special_tokens=False).ids)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """A completion's text, less its final stop token. Ids past the tokenizer's are dropped."""
+        """Return a completion's text, less its final stop token. Unknown ids are dropped."""
         if tokens and tokens[-1] in self.stop_ids:
             tokens = tokens[:-1]
         return self.spell(tokens)
 
     def pieces(self, tokens: Sequence[int]) -> list[str]:
-        """Each token's share of the text. A character that spans several goes to the last."""
+        """Return each token's text. A character that spans several goes to the last."""
         stream = DecodeStream(skip_special_tokens=False)
         return [(stream.step(self._backend, token) if token >= 0 else "") or "" for token in tokens]
 
     def spell(self, tokens: Sequence[int]) -> str:
+        """Return the text of all these tokens, special ones included."""
         known = [token for token in tokens if token >= 0]
         return str(self._backend.decode(known, skip_special_tokens=False))

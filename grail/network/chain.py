@@ -9,7 +9,7 @@ from grail.protocol.errors import OutageError, ProtocolViolationError
 
 
 class RateLimitedError(OutageError):
-    """Expected now and then, after a restart for one. Nothing was written."""
+    """The chain takes no such write until `next_block`, as may happen after a restart."""
 
     def __init__(self, what: str, next_block: int) -> None:
         super().__init__(f"the chain's rate limit allows {what} again at block {next_block}")
@@ -18,6 +18,8 @@ class RateLimitedError(OutageError):
 
 @dataclass(frozen=True)
 class Block:
+    """A finalized block."""
+
     number: int
     hash: bytes
     timestamp: int  # Unix seconds
@@ -25,6 +27,8 @@ class Block:
 
 @dataclass(frozen=True)
 class Neuron:
+    """A hotkey that is registered on the subnet."""
+
     uid: int
     hotkey: str
     stake: int
@@ -33,6 +37,8 @@ class Neuron:
 
 @dataclass(frozen=True)
 class Metagraph:
+    """The subnet's neurons and its owner, as of one block."""
+
     neurons: Mapping[str, Neuron]  # by hotkey, since a UID can change hands
     owner_hotkey: str
 
@@ -49,21 +55,22 @@ class Chain(Protocol):
         """How long to pause for a block when none can be waited for. This never fails."""
 
     def head(self) -> int:
-        """The newest block. A write made now lands after it."""
+        """Return the newest block. A write made now lands after it."""
 
     def finalized(self) -> int:
-        """The newest finalized block."""
+        """Return the newest finalized block."""
 
     def wait_for(self, number: int) -> Block:
-        """Return once the block is finalized."""
+        """Wait until a block is finalized, and return it."""
 
-    def metagraph(self, block: int) -> Metagraph: ...
+    def metagraph(self, block: int) -> Metagraph:
+        """Return who is registered as of a block."""
 
     def commitments(self, block: int) -> dict[str, bytes]:
-        """Every hotkey's record as of the block. Records outlive deregistration."""
+        """Return every hotkey's record as of a block. Records outlive deregistration."""
 
     def own_commitment(self) -> bytes | None:
-        """The record that we wrote last, finalized or not."""
+        """Return the record that we wrote last, finalized or not."""
 
     def commit(self, data: bytes) -> int:
         """Replace our record, and return the block that it lands in. A repeat is harmless."""
@@ -75,14 +82,17 @@ class Chain(Protocol):
         """
 
     def weights(self, validator: str) -> dict[int, float]:
-        """A validator's weights as the chain holds them, scaled to sum to 1."""
+        """Return a validator's weights as the chain holds them, scaled to sum to 1."""
 
 
 def require_valid_weights(weights: Mapping[int, float]) -> None:
+    """Raise unless the weights are finite, not negative and not all zero."""
     if not any(weights.values()) or not all(math.isfinite(w) and w >= 0 for w in weights.values()):
         raise ProtocolViolationError(f"the chain refuses the weights {dict(weights)}")
 
 
 class Beacon(Protocol):
+    """A source of public randomness, in numbered rounds."""
+
     def randomness(self, round_number: int) -> bytes:
-        """The 32 bytes of exactly this round, or `OutageError`. Never another round's."""
+        """Return the 32 bytes of exactly this round, never another's, or raise `OutageError`."""

@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 
 class _Claim(Record):
+    """The lease as it is stored: who held the hotkey at which block."""
+
     format: Literal[1] = 1
     holder: Digest
     role: Literal["miner", "trainer"]
@@ -30,33 +32,37 @@ class _Claim(Record):
 
 @dataclass(frozen=True)
 class Lease:
+    """One node's exclusive use of its hotkey, which lapses unless it is renewed."""
+
     subnet: Subnet
     role: Literal["miner", "trainer"]
     holder: str  # stays the same across one node's restarts, so that they never wait
 
     def acquire(self) -> None:
-        """A node that was killed elsewhere is waited out. One that renews its lease is not."""
+        """Take the lease, waiting for a dead holder's to lapse. Raise if its holder renews it."""
         chain = self.subnet.chain
-        if first := self._rival():
+        if first := self._other_holder():
             log.warning(
                 "another %s used this hotkey at block %d: waiting to see that it has stopped",
                 first.role,
                 first.block,
             )
-            while (rival := self._rival()) and rival == first:
+            while (other := self._other_holder()) and other == first:
                 chain.wait_for(chain.finalized() + 1)
         self.renew()
 
     def renew(self) -> None:
-        if rival := self._rival():
+        """Refresh our claim. Raises `ConfigError` if another node holds the lease."""
+        if other := self._other_holder():
             raise ConfigError(
-                f"another {rival.role} is running with hotkey {self.subnet.hotkey.address}: "
+                f"another {other.role} is running with hotkey {self.subnet.hotkey.address}: "
                 "stop it, or give each node a hotkey of its own"
             )
         claim = _Claim(holder=self.holder, role=self.role, block=self.subnet.chain.head())
         self.subnet.store.write(self._key, claim.model_dump_json().encode())
 
     def release(self) -> None:
+        """Give up the lease, if it is still ours."""
         with suppress(OutageError):  # it expires by itself
             claim = self._read(self.subnet.store)
             if claim and claim.holder == self.holder:
@@ -66,16 +72,16 @@ class Lease:
     def _key(self) -> str:
         return f"leases/{self.subnet.hotkey.address}.json"
 
-    def _rival(self) -> _Claim | None:
+    def _other_holder(self) -> _Claim | None:
         store, record = self.subnet.store, self.subnet.own_commitment()
         claims = [self._read(store)]
         if record and record.credentials.account != store.credentials.account:
             with suppress(OutageError):  # a bucket that was given up
                 claims.append(self._read(store.open(record.credentials)))
         head = self.subnet.chain.head()
-        rivals = (claim for claim in claims if claim and claim.holder != self.holder)
+        others = (claim for claim in claims if claim and claim.holder != self.holder)
         # One from the far future is of another chain, which this bucket served before.
-        return next((claim for claim in rivals if abs(head - claim.block) < LIFE_BLOCKS), None)
+        return next((claim for claim in others if abs(head - claim.block) < LIFE_BLOCKS), None)
 
     def _read(self, bucket: Bucket) -> _Claim | None:
         try:

@@ -15,6 +15,8 @@ _KEPT_RECORDS = 32
 
 
 class ShadowStore(FolderStore):
+    """A store that writes to a local folder, and reads other nodes' real buckets."""
+
     def __init__(self, folder: Path, open_other: Callable[[ReadCredentials], Bucket]) -> None:
         super().__init__(folder, _ACCOUNT)
         self._open_other = open_other
@@ -24,16 +26,16 @@ class ShadowStore(FolderStore):
 
 
 class ShadowChain:
-    """Shows an unregistered hotkey as a neuron without stake, whose writes land at once.
+    """A chain that shows our unregistered hotkey as a neuron, and keeps its writes in memory.
 
-    `on_commit` hears of a record when the role next asks for its own. A miner does so between two
-    windows, whereas it may seal on another thread, with its devices already busy again.
+    `on_commit` is called with a record when the role next asks for its own. A miner does so between
+    two windows, whereas it may seal on another thread, with its devices already busy again.
     """
 
     def __init__(self, chain: Chain, hotkey: str) -> None:
         self._chain, self._hotkey = chain, hotkey
         self._records: list[tuple[int, bytes]] = []
-        self._unheard: deque[bytes] = deque()
+        self._unreported: deque[bytes] = deque()
         self._weights: dict[int, float] = {}
         self.on_commit: Callable[[bytes], None] = lambda _: None
         self.on_weights: Callable[[Mapping[int, float]], None] = lambda _: None
@@ -62,14 +64,14 @@ class ShadowChain:
         return self._chain.commitments(block) | ({self._hotkey: ours[-1]} if ours else {})
 
     def own_commitment(self) -> bytes | None:
-        while self._unheard:
-            self.on_commit(self._unheard.popleft())
+        while self._unreported:
+            self.on_commit(self._unreported.popleft())
         return self._records[-1][1] if self._records else None
 
     def commit(self, data: bytes) -> int:
         block = self.head() + 1
         self._records = [*self._records[-_KEPT_RECORDS:], (block, data)]
-        self._unheard.append(data)
+        self._unreported.append(data)
         return block
 
     def set_weights(self, weights: Mapping[int, float], version_key: int) -> int:

@@ -20,6 +20,8 @@ _ENVELOPE = re.compile(rb'\{"signature":"([0-9a-f]{128})","body":(.*)\}\s*', re.
 
 @dataclass(frozen=True)
 class Envelope:
+    """A document's exact bytes, and the signature on them."""
+
     signature: bytes
     body: bytes
 
@@ -29,10 +31,12 @@ class Envelope:
         return sha256_hex(self.body)
 
     def encode(self) -> bytes:
+        """Return the bytes of the file."""
         return b'{"signature":"%s","body":%s}\n' % (self.signature.hex().encode(), self.body)
 
     @classmethod
     def decode(cls, data: bytes) -> "Envelope":
+        """Split a file into signature and body, checking neither."""
         match = _ENVELOPE.fullmatch(data)
         if not match:
             raise MalformedError("the file is not a signed grail document")
@@ -40,6 +44,8 @@ class Envelope:
 
 
 class _Versioned(BaseModel):
+    """The one field that a document has in every format."""
+
     format: Count
 
 
@@ -54,6 +60,7 @@ class Document(Record):
     window: Count
 
     def sign(self, hotkey: Hotkey) -> Envelope:
+        """Serialize the document and sign it, for this kind only."""
         body = self.model_dump_json().encode()
         return Envelope(hotkey.sign(tagged_hash(self.KIND, body)), body)
 
@@ -74,6 +81,7 @@ class Document(Record):
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
+        """Parse a body, without checking who signed it."""
         cls.require_format(body)
         return parse_json(cls, body, f"the {cls.KIND}", cls.MAX_BYTES)
 

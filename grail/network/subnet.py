@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Subnet:
-    """One node's connection. Methods that read a block wait until it is finalized."""
+    """One node's chain, store and beacon. Methods that read a block wait until it is final."""
 
     chain: Chain
     store: Store
@@ -33,6 +33,7 @@ class Subnet:
     only_miner: str | None = None  # in test mode, no other seal is looked at
 
     def require_registration(self) -> Neuron:
+        """Return our neuron, or raise `ConfigError` if the hotkey is not registered."""
         neuron = self.chain.metagraph(self.chain.head()).neurons.get(self.hotkey.address)
         if neuron is None:
             raise ConfigError(
@@ -42,6 +43,7 @@ class Subnet:
         return neuron
 
     def current_window(self) -> int:
+        """Return the window that the newest block is in."""
         return self.constants.window_at(self.chain.head())
 
     def retry_until(self, action: Callable[[], _Result], until: int) -> _Result:
@@ -67,7 +69,10 @@ class Subnet:
 
     @contextmanager
     def retry_on_outage(self) -> Iterator[None]:
-        """For a main loop, when the chain itself is down and no block can be waited for."""
+        """Log an outage and sleep for a block, so that the enclosing loop tries again.
+
+        It sleeps since the chain itself may be down, and then no block can be waited for.
+        """
         try:
             yield
         except OutageError as error:
@@ -75,23 +80,25 @@ class Subnet:
             time.sleep(self.chain.block_seconds)
 
     def window_randomness(self, window: int) -> bytes:
+        """Wait for the randomness that fixes a window's problems and seeds."""
         block = self.chain.wait_for(window + self.constants.randomness_offset)
         return seeds.window_randomness(block.hash, self.pulse(block.timestamp))
 
     def challenge_randomness(self, window: int) -> bytes:
+        """Wait for the randomness that picks the sample of a window's audit."""
         self.chain.wait_for(window + self.constants.audit_offset)
         block = self.chain.wait_for(window + self.constants.challenge_offset)
         due = block.timestamp + self.constants.challenge_delay_seconds
         return seeds.challenge_randomness(block.hash, self.pulse(due))
 
     def pulse(self, timestamp: int) -> bytes:
-        """The beacon at a Unix time. Without one, randomness rests on block hashes alone."""
+        """Return the beacon's round at a Unix time, or zeros on a subnet that has no beacon."""
         if not self.constants.uses_beacon:
             return bytes(32)
         return self.beacon.randomness(seeds.beacon_round(timestamp))
 
     def commitments(self, block: int) -> dict[str, Commitment]:
-        """The records of registered hotkeys. One that is malformed hurts only its writer."""
+        """Return the records of registered hotkeys. A malformed one hurts only its writer."""
         self.chain.wait_for(block)
         registered = self.chain.metagraph(block).neurons
         records = {}
@@ -101,7 +108,7 @@ class Subnet:
         return records
 
     def sealed_miners(self, window: int) -> dict[str, Commitment]:
-        """Who had sealed this window by its deadline."""
+        """Return the record of each miner that had sealed this window by its deadline."""
         return {
             hotkey: record
             for hotkey, record in self.commitments(window + self.constants.seal_offset).items()
@@ -111,10 +118,12 @@ class Subnet:
         }
 
     def own_commitment(self) -> Commitment | None:
+        """Return the record that we wrote last, finalized or not."""
         data = self.chain.own_commitment()
         return _decode(self.hotkey.address, data) if data else None
 
     def own_seal(self, kind: SealKind) -> Seal | None:
+        """Return the seal in our last record, if it is of this kind."""
         record = self.own_commitment()
         return record.seal if record and record.seal and record.seal.kind == kind else None
 
@@ -126,6 +135,7 @@ class Subnet:
                 self.store.delete(key)
 
     def commit(self, seal: Seal | None) -> int:
+        """Put our read keys and a seal on chain, and return the block that they land in."""
         return self.chain.commit(Commitment(self.store.credentials, seal).encode())
 
 

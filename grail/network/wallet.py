@@ -9,21 +9,24 @@ from grail.protocol.errors import ConfigError
 
 
 class Hotkey:
+    """The key that a node signs with."""
+
     def __init__(self, keypair: Keypair) -> None:
         self.keypair = keypair
         self.address: str = keypair.ss58_address
 
     @classmethod
     def from_seed(cls, seed: bytes) -> "Hotkey":
-        """A key with no wallet, for measurements."""
+        """Make a key that has no wallet, for readers and measurements."""
         return cls(Keypair.create_from_seed(seed))
 
     def sign(self, message: bytes) -> bytes:
-        """Signatures are randomised: verify them, and never use one as an id or a seed."""
+        """Sign a message. Signatures are randomised, so never use one as an id or a seed."""
         return bytes(self.keypair.sign(message))
 
 
 def load_hotkey(folder: Path, wallet: str, name: str) -> Hotkey:
+    """Open a wallet's hotkey, which must be sr25519."""
     try:
         keypair = Wallet(wallet, name, path=str(folder)).hotkey
     except (OSError, ValueError, KeyfileError) as error:
@@ -45,6 +48,7 @@ def write_hotkey(folder: Path, wallet: str, name: str, seed: bytes) -> Hotkey:
 
 
 def is_signed_by(address: str, message: bytes, signature: bytes) -> bool:
+    """Return whether an address signed a message. A malformed one has signed nothing."""
     try:
         return bool(Keypair(ss58_address=address).verify(message, signature))
     except ValueError:  # a bad address, or a signature of the wrong length

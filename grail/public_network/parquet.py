@@ -3,26 +3,36 @@
 Parquet can declare small and inflate to any size, so it is decoded in a process with hard limits.
 """
 
+import pickle
+import re
 import resource
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+import sys
 from dataclasses import dataclass
-from multiprocessing import get_context
 from pathlib import Path
-from typing import Annotated, Any
+from subprocess import PIPE
+from typing import IO, Annotated, Any, cast
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import BaseModel, Field, Json, ValidationError
 
-from grail.protocol.episode import Floats, Tokens
+from grail.protocol.constants import MAINNET
+from grail.protocol.episode import Call, Episode, Evidence, ProofVersion
 from grail.protocol.errors import MalformedError
+from grail.protocol.policy import read_proof
 from grail.protocol.schema import describe
+from grail.protocol.seeds import Assignment
+from grail.runtime.process import Child, end_with_parent, python_module
 
 MAGIC = b"PAR1"
 MAX_FILE_BYTES = 350 << 20
 MAX_ROWS = 16384
+PROOF: ProofVersion = "v5"  # the only one that the layout can hold
 
+_MIN_COMPLETION = 32
+_LAST_LAYER = -1
+_HEX = re.compile(r"[0-9a-fA-F]+")
 _MAX_INFLATION = 32  # times the file's size, beyond the allowance; honest files are near 5
 _ALLOWANCE_BYTES = 32 << 20
 _BATCH_ROWS = 16
@@ -64,6 +74,9 @@ _COLUMNS = {
 }
 
 
+# A row as it is stored. Arrow's types allow nulls anywhere, and two fields hold JSON.
+
+
 class _Sketch(BaseModel):
     sketch: Annotated[int, Field(strict=True, ge=-(2**31), lt=2**31)]
 
@@ -95,7 +108,7 @@ class _Commit(BaseModel):
     rollout: _Claims
 
 
-class _Row(BaseModel):
+class _StoredRow(BaseModel):
     window_start: int
     block_hash: str
     nonce: int
@@ -109,50 +122,49 @@ class _Row(BaseModel):
 
 @dataclass(frozen=True, eq=False)
 class Row:
-    """Well typed, and otherwise unchecked."""
+    """An episode, and what the layout stores around it."""
 
-    window: int
+    assignment: Assignment  # its checkpoint is the model's name
+    group: int
+    slot: int
+    episode: Episode
+    advantage: float
     block_hash: str
     nonce: int
-    group: int
-    index: int
-    hotkey: str
     challenge: str
-    row_signature: str
-    proof_version: str
-    model_name: str
-    layer: int
-    randomness: str
-    commit_signature: str
-    prompt_length: int
-    completion_length: int
-    reward: float
-    advantage: float
-    # One entry per token, prompt included:
-    tokens: Tokens
-    sketches: Tokens
-    logprobs: Floats
+    signature: bytes  # of the challenge
+    fault: str | None  # why its fields do not make an episode that can be verified
 
 
 @dataclass(frozen=True)
 class ParquetSubmission:
+    """A decoded file: whose window it says it is, and its rows."""
+
     wallet: str
     window: str
     rows: list[Row]
 
 
 def read_parquet(path: Path) -> ParquetSubmission:
+    """Decode a file in a child process, whose memory and CPU time are limited."""
     size = path.stat().st_size
     if size > MAX_FILE_BYTES:
         raise MalformedError(f"the file has {size:,} bytes, over the limit of {MAX_FILE_BYTES:,}")
-    with ProcessPoolExecutor(1, get_context("spawn")) as decoder:
-        try:
-            return decoder.submit(_decode_confined, path, size).result()
-        except BrokenExecutor:
-            raise MalformedError("the file crashed its decoder, or took too long") from None
+    decoder = Child(python_module(__name__, str(path), str(size)), stdout=PIPE, own_group=True)
+    try:
+        result: ParquetSubmission | MalformedError = pickle.load(cast(IO[bytes], decoder.stdout))
+    except (EOFError, pickle.UnpicklingError):
+        raise MalformedError("the file crashed its decoder, or took too long") from None
+    finally:
+        decoder.stop()
+    if isinstance(result, MalformedError):
+        raise result
+    return result
 
 
-def _decode_confined(path: Path, size: int) -> ParquetSubmission:
+def run_decoder(path: Path, size: int) -> None:
+    """In the child, set the limits, and write the pickled submission or refusal to stdout."""
+    end_with_parent()
     budget = _ALLOWANCE_BYTES + _MAX_INFLATION * size
     pa.set_memory_pool(pa.system_memory_pool())  # the default one reserves gigabytes at once
     for kind, limit in (
@@ -163,13 +175,17 @@ def _decode_confined(path: Path, size: int) -> ParquetSubmission:
         _, hard = resource.getrlimit(kind)
         resource.setrlimit(kind, (limit if hard < 0 else min(limit, hard), hard))
     try:
-        return decode_parquet(path, budget)
+        result = pickle.dumps(decode_parquet(path, budget))
     except MemoryError:
-        raise _bomb(budget) from None
+        result = pickle.dumps(_bomb(budget))
+    except MalformedError as error:
+        result = pickle.dumps(error)
+    sys.stdout.buffer.write(result)
+    sys.stdout.buffer.flush()
 
 
 def decode_parquet(path: Path, budget: int) -> ParquetSubmission:
-    """`budget` bounds the decoded bytes, as far as the file tells the truth about them."""
+    """Decode a file in this process. `budget` bounds the bytes, if the file is truthful."""
     try:
         file = pq.ParquetFile(path, pre_buffer=False)
         _check_layout(file, budget)
@@ -217,29 +233,58 @@ def _bomb(budget: int) -> MalformedError:
 
 def _row(number: int, fields: dict[str, Any]) -> Row:
     try:
-        row = _Row.model_validate(fields)
+        row = _StoredRow.model_validate(fields)
     except ValidationError as error:
         raise MalformedError(f"row {number} has a null or bad value at {describe(error)}") from None
     commit, claims = row.commit, row.commit.rollout
+    tokens, start = np.array(commit.tokens, np.int32), claims.prompt_length
+    evidence = Evidence(
+        np.array(claims.token_logprobs[start:], np.float32),
+        np.array([entry.sketch for entry in commit.commitments], "<i4").tobytes(),
+    )
+    call, randomness = Call(tokens[:start], tokens[start:]), _unhex(commit.beacon.randomness)
     return Row(
-        window=row.window_start,
+        # Proof v5 has no seeded draw, so any noise will do.
+        Assignment(row.hotkey, row.window_start, randomness, commit.model.name, "sglang"),
+        group=row.rollout_group,
+        slot=row.rollout_index,
+        episode=Episode((call,), claims.total_reward, evidence, _unhex(commit.signature)),
+        advantage=claims.advantage,
         block_hash=row.block_hash,
         nonce=row.nonce,
-        group=row.rollout_group,
-        index=row.rollout_index,
-        hotkey=row.hotkey,
         challenge=row.challenge,
-        row_signature=row.signature,
-        proof_version=commit.proof_version,
-        model_name=commit.model.name,
-        layer=commit.model.layer_index,
-        randomness=commit.beacon.randomness,
-        commit_signature=commit.signature,
-        prompt_length=claims.prompt_length,
-        completion_length=claims.completion_length,
-        reward=claims.total_reward,
-        advantage=claims.advantage,
-        tokens=np.array(commit.tokens, np.int32),
-        sketches=np.array([entry.sketch for entry in commit.commitments], np.int32),
-        logprobs=np.array(claims.token_logprobs, np.float32),
+        signature=_unhex(row.signature),
+        fault=_fault(commit),
     )
+
+
+def _fault(commit: _Commit) -> str | None:
+    try:
+        if read_proof(commit.proof_version) != PROOF:
+            return "this layout cannot hold proof v6"
+    except ValueError as error:
+        return str(error)
+    claims, length = commit.rollout, len(commit.tokens)
+    if claims.prompt_length < 1 or claims.prompt_length + claims.completion_length != length:
+        return "its prompt and completion lengths do not add up to its tokens"
+    if not _MIN_COMPLETION <= claims.completion_length <= MAINNET.token_cap:
+        return f"its completion is not of {_MIN_COMPLETION} to {MAINNET.token_cap} tokens"
+    if not len(commit.commitments) == len(claims.token_logprobs) == length:
+        return "it does not have one sketch and one logprob for each token"
+    if commit.model.layer_index != _LAST_LAYER:
+        return "its sketches are not of the last layer"
+    if not _HEX.fullmatch(commit.beacon.randomness):
+        return "its beacon is not bare hex"
+    return None
+
+
+def _unhex(text: str) -> bytes:
+    """Read bare hex, which may have an odd length. Any other text gives no bytes."""
+    return bytes.fromhex(text.zfill(len(text) + len(text) % 2)) if _HEX.fullmatch(text) else b""
+
+
+if __name__ == "__main__":
+    # Imported under its own name, by which the parent finds the classes that it unpickles.
+    from grail.public_network import parquet
+
+    parquet.run_decoder(Path(sys.argv[1]), int(sys.argv[2]))

@@ -18,12 +18,15 @@ log = logging.getLogger(__name__)
 
 
 class Events:
+    """A node's event log. Each event goes to a file, to the log and to every sink."""
+
     def __init__(self, folder: Path, sinks: Sequence[Sink] = ()) -> None:
         self.folder = folder
         self._path = folder / EVENTS_FILE
         self._sinks = (self._append, *sinks)
 
     def emit(self, event: str, **fields: float | str | None) -> None:
+        """Record an event. A sink that fails is only logged."""
         shown = {k: f"{v:.4g}" if isinstance(v, float) else v for k, v in fields.items()}
         log.info("%s %s", event, " ".join(f"{key}={value}" for key, value in shown.items()))
         for sink in self._sinks:
@@ -33,6 +36,7 @@ class Events:
                 log.warning("cannot write the event %s to an output: %r", event, error)
 
     def read(self, event: str) -> list[dict[str, Any]]:
+        """Return the recorded events of one name, oldest first."""
         if not self._path.exists():
             return []
         records = []

@@ -12,11 +12,13 @@ _logger = logging.getLogger("grail")
 
 
 def printable(text: str) -> str:
-    """One line with every control character spelled out, safe for a terminal or a log."""
+    """Spell out every control character, for one line that is safe in a terminal or a log."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 class _Formatter(logging.Formatter):
+    """Writes a record as text or JSON, with the node's role and window."""
+
     role = "grail"
     window: int | None = None
     as_json = False
@@ -41,7 +43,7 @@ _formatter = _Formatter()
 
 
 def configure_logging(role: str, level: int) -> None:
-    """Only our own logger gets verbose: libraries log credentials at debug level."""
+    """Log to stderr at `level`. Libraries keep theirs, since they log credentials at debug."""
     _formatter.role = role
     _logger.handlers = []
     _add(logging.StreamHandler())
@@ -50,6 +52,7 @@ def configure_logging(role: str, level: int) -> None:
 
 
 def choose_log_outputs(as_json: bool, file: Path | None) -> None:
+    """Choose text or JSON, and also log to `file` if one is given."""
     _formatter.as_json = as_json
     if file:
         try:
@@ -60,6 +63,7 @@ def choose_log_outputs(as_json: bool, file: Path | None) -> None:
 
 
 def now_working_on(window: int) -> None:
+    """Name this window in every log line from now on."""
     _formatter.window = window
 
 

@@ -1,4 +1,4 @@
-"""Data sets on the Hugging Face hub. All files of one come from the same commit."""
+"""Data sets on the Hugging Face hub, and which of their files are for what."""
 
 import logging
 import re
@@ -8,20 +8,23 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
 from grail.envs.data.tables import MAX_FILE_BYTES, SUFFIXES
+from grail.model.hub import DATASET_REMEDY, open_repository
 from grail.protocol.errors import ConfigError
 
-HUB_NAME = re.compile(
+_HUB_NAME = re.compile(
     r"(?P<name>\w[\w.-]*/\w[\w.-]*)(/(?P<folder>\w[\w./-]*))?(@(?P<revision>\w[\w./-]*))?", re.ASCII
 )
-
-_TIMEOUT_SECONDS = 30
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Hub:
-    """`train` and `held_out` are patterns of file names. Without any, the names tell."""
+    """A data set on the hub.
+
+    `train` and `held_out` are patterns of file names. Without any, files with `train` in their
+    name are trained on, and those with `test` held out.
+    """
 
     name: str
     train: tuple[str, ...] = ()
@@ -29,45 +32,35 @@ class Hub:
     folder: str | None = None
     revision: str | None = None
 
+    @classmethod
+    def named(cls, text: str) -> "Hub | None":
+        """Parse `OWNER/NAME[/FOLDER][@REVISION]`. Other text, or a file's name, gives None."""
+        match = _HUB_NAME.fullmatch(text)
+        if not match or text.lower().endswith(SUFFIXES):
+            return None
+        return cls(match["name"], folder=match["folder"], revision=match["revision"])
+
 
 @dataclass(frozen=True)
 class Download:
+    """The downloaded files of a data set, by split."""
+
     source: str  # NAME@COMMIT
     train: list[Path]
     held_out: list[Path]
 
 
 def download(hub: Hub) -> Download:
-    import httpx2
-    from huggingface_hub import HfApi, errors, hf_hub_download
-
-    remedy = "check the name, or pass a file with --data; a gated data set needs HF_TOKEN"
-    try:
-        info = HfApi().dataset_info(
-            hub.name, revision=hub.revision, timeout=_TIMEOUT_SECONDS, files_metadata=True
-        )
-        if not re.fullmatch(r"[0-9a-f]{40}", info.sha or ""):
-            raise ConfigError(f"the hub names no commit of {hub.name}: {remedy}")
-        sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+    """Download a data set's training and held-out files, all from one commit."""
+    with open_repository("dataset", hub.name, hub.revision, shown_as=hub.name) as repository:
+        commit, sizes = repository.commit, repository.sizes
+        if not re.fullmatch(r"[0-9a-f]{40}", commit or ""):
+            raise ConfigError(f"the hub names no commit of {hub.name}: {DATASET_REMEDY}")
         splits = _choose_files(hub, sorted(sizes))
         if sum(sizes[name] for names in splits for name in names) > MAX_FILE_BYTES:
             raise ConfigError(f"{hub.name} is over {MAX_FILE_BYTES:,} bytes: pass a part as a file")
-        train, held_out = (
-            [Path(hf_hub_download(hub.name, n, repo_type="dataset", revision=info.sha)) for n in ns]
-            for ns in splits
-        )
-    except (errors.HFValidationError, errors.HfHubHTTPError) as error:
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        raise ConfigError(
-            f"{hub.name!r} is not a file, nor a data set that the Hugging Face hub offers"
-            f"{f' (HTTP {status})' if status else ''}: {remedy}"
-        ) from None
-    except (OSError, httpx2.HTTPError) as error:
-        raise ConfigError(
-            f"cannot download the data set {hub.name!r} ({type(error).__name__}): check the "
-            "connection and the disk, or pass a file with --data"
-        ) from None
-    source = f"{hub.name}{f'/{hub.folder}' if hub.folder else ''}@{info.sha}"
+        train, held_out = ([repository.fetch(name, commit) for name in names] for names in splits)
+    source = f"{hub.name}{f'/{hub.folder}' if hub.folder else ''}@{commit}"
     log.info("the data is %s", source)
     return Download(source, train, held_out)
 

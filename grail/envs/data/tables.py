@@ -27,13 +27,18 @@ _BLANK = re.compile(r"[\s\ufeff]*")
 
 @dataclass(frozen=True)
 class Columns:
-    """Each column with the names that it may have. Where a file has several, the first wins."""
+    """The columns that an environment reads from a table.
+
+    Each key is the name that `Fields` knows a column by, and each value lists the names that it
+    may have in a file, in lower case with `_` for spaces and hyphens. The first that the file has
+    is used. A file without a required column is refused, and other columns are ignored.
+    """
 
     required: Mapping[str, Sequence[str]]
     optional: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     def locate(self, header: Sequence[str]) -> dict[str, int]:
-        """Raises `ValueError` unless each required column is there, once."""
+        """Return each column's index. Raises `ValueError` if one is missing or repeated."""
         names = [re.sub(r"[\s-]+", "_", name.strip().lower()) for name in header]
         places = {}
         for column, aliases in {**self.required, **self.optional}.items():
@@ -49,13 +54,18 @@ class Columns:
 
 @dataclass(frozen=True)
 class Fields:
-    """One row's values, by column."""
+    """One row of a table, as `RowEnvironment.read_row` gets it.
 
-    where: str
-    values: Mapping[str, Any]
+    `text` and `texts` read the same from every file format. They raise `ValueError` for a bad
+    value, which `read_row` lets through so that the operator is told where the row is.
+    """
+
+    where: str  # the file and the line, for messages
+    values: Mapping[str, Any]  # by the keys of `Columns`, as the file has them
     decimal_commas: bool = False  # a spreadsheet that writes `;` between cells may write 1,5
 
     def text(self, column: str, may_be_empty: bool = False) -> str:
+        """Return a value as text. It must not be blank or missing, unless `may_be_empty`."""
         value = self.values.get(column)
         if isinstance(value, float):
             value = None if math.isnan(value) else repr(value).removesuffix(".0")
@@ -69,6 +79,7 @@ class Fields:
         return text.replace("\r\n", "\n")
 
     def texts(self, column: str) -> tuple[str, ...]:
+        """Return a list of texts, as JSON and Parquet can hold. A missing one is empty."""
         values = self.values.get(column) or []
         if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
             raise ValueError(f"its {column} is not a list of texts")
@@ -76,7 +87,7 @@ class Fields:
 
 
 def read_table(path: Path, columns: Columns) -> Iterator[Fields]:
-    """The rows that are not blank."""
+    """Yield the rows of a file that are not blank."""
     try:
         content = _read_bytes(path)
         if content.startswith(b"PAR1"):
@@ -181,7 +192,7 @@ def _csv_rows(path: Path, text: str, columns: Columns) -> Iterator[Fields]:
 
 
 def _csv_header(lines: Sequence[str], columns: Columns) -> tuple[int, str, list[str]]:
-    """How many lines to skip, the delimiter, and the header's cells."""
+    """Return how many lines to skip, the delimiter, and the header's cells."""
     candidates = [
         (number, delimiter, _cells(line, delimiter))
         for number, line in enumerate(lines[:_TITLE_LINES], start=1)

@@ -1,9 +1,14 @@
-"""Reads the one number that an answer states."""
+"""Reads the one number that an answer states, and the LaTeX boxes that any answer may be in."""
 
 import re
 from fractions import Fraction
 
-from grail.envs.graders.latex import unboxed
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*")
+_BARE = re.compile(r"-?\d+(?:[.,]\d+)*|.")
+_GUESS_BESIDE = re.compile(
+    r"\d\W{0,3}\bor\W{0,3}\\(?:boxed|fbox)|\\boxed\{[^{}]*\}\W{0,3}\bor\W{0,3}\d"
+)
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 
 _MAX_CHARS = 500
 _FULL_WIDTH = {0xFF10 + digit: str(digit) for digit in range(10)}
@@ -35,8 +40,39 @@ _DOUBT = re.compile(
 )
 
 
+def boxes(text: str) -> list[str] | None:
+    """Return what each outermost \\boxed holds, or None if one is not closed."""
+    found, end = [], 0
+    while box := _BOX.search(text, end):
+        start = box.end()
+        if not text.startswith("{", start):  # \boxed 2
+            end = bare.end() if (bare := _BARE.match(text, start)) else start
+            found.append(text[start:end])
+            continue
+        depth = 0
+        for brace in _BRACE.finditer(text, start):
+            depth += (brace[0] == "{") - (brace[0] == "}")
+            if not depth:
+                found.append(text[start + 1 : (end := brace.end()) - 1].strip())
+                break
+        else:
+            return None
+    return found
+
+
+def unboxed(text: str) -> str | None:
+    """Return what is boxed, joined by commas, or the text if it has no box. None if unclear."""
+    found = None if _GUESS_BESIDE.search(text) else boxes(text)
+    return None if found is None else ", ".join(dict.fromkeys(found)) if found else text
+
+
+def is_balanced(text: str) -> bool:
+    """Return whether every brace of a text is closed."""
+    return boxes(f"\\boxed{{{text}}}") == [text.strip()]
+
+
 def read_number(answer: str) -> Fraction | None:
-    """None unless there is exactly one. Units, currency signs and a sentence around it are fine."""
+    """Return an answer's one number, or None. Units, currencies and a sentence are ignored."""
     if answer.count("####") == 1:  # GSM8K's own mark, which models have learned
         answer = answer.partition("####")[2]
     text = unboxed(answer)
@@ -56,4 +92,5 @@ def read_number(answer: str) -> Fraction | None:
 
 
 def is_bare_number(answer: str) -> bool:
+    """Return whether an answer has only digits, separators and a sign."""
     return bool(re.fullmatch(r"[+-]?[\d.,\s]+", answer, re.ASCII))

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from grail.envs.base import Grade
-from grail.envs.sandbox import PYTHON, Job, Limits
-from grail.envs.sandbox.profile import MIB
+from grail.envs.sandbox import MIB, PYTHON, Job, Limits
 from grail.envs.tags import Reply
 
 LIMITS = Limits(cpu_seconds=5, memory_bytes=512 * MIB)
@@ -16,7 +15,7 @@ _FENCE_LINE = re.compile(r"^[ \t]*```[\w+-]*[ \t]*$\n?|```\s*\Z", re.MULTILINE)
 
 
 def code_in(answer: str) -> str:
-    """The fenced blocks that define or import something, else the first, else all of the text."""
+    """Return the fenced blocks that define or import something, else the first, else all text."""
     first, *rest = _FENCE_LINE.split(re.sub(r"\A\s*```(?:python3?|py) +(?=\S)", "```\n", answer))
     blocks = rest[::2] if any(part.strip() for part in rest) else [first]
     defining = [b for b in blocks if re.search(r"^[ \t]*(def|class|import) ", b, re.MULTILINE)]
@@ -24,7 +23,7 @@ def code_in(answer: str) -> str:
 
 
 def as_module(code: str) -> list[str]:
-    """The ways to read it: indented as a whole, or with only a space after the opening tag."""
+    """Return the readings of code: indented as a whole, or with a space after the opening tag."""
     return [textwrap.dedent(code), code.lstrip()]
 
 
@@ -36,9 +35,10 @@ def grade_python(
     preamble: str = "",
     setup: str = "",
 ) -> Grade:
-    """The first reading that compiles is run. The tests get its `names`, and nothing else of it.
+    """Run a reply's code in the sandbox, and grade it by the share of `tests` that pass.
 
-    `preamble` runs before they are bound, and `setup` after. At a limit, no test counts.
+    The first of `readings` that compiles is run. The tests get its `names`, and nothing else of
+    it. `preamble` runs before they are bound, and `setup` after. At a limit, no test counts.
     """
     compiles, passed, clock_share = False, 0, None
     if reply.answered:

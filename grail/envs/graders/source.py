@@ -5,7 +5,7 @@ import warnings
 
 
 def parse(source: str, what: str) -> ast.Module:
-    """Raises `ValueError`, as `read_row` should."""
+    """Parse the Python in a row. Raises `ValueError`, as `read_row` should."""
     try:
         with warnings.catch_warnings(action="ignore"):  # old code has escapes such as "\w"
             return ast.parse(source)
@@ -14,4 +14,5 @@ def parse(source: str, what: str) -> ast.Module:
 
 
 def definitions(module: ast.Module) -> dict[str, ast.FunctionDef | ast.ClassDef]:
+    """Return a module's top-level functions and classes, by name."""
     return {n.name: n for n in module.body if isinstance(n, ast.FunctionDef | ast.ClassDef)}

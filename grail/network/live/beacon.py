@@ -32,15 +32,19 @@ log = logging.getLogger(__name__)
 
 
 class _Reply(BaseModel):
+    """What we need of a relay's reply."""
+
     signature: str
 
 
 def round_point(round_number: int) -> G1Point:
-    """What drand signs for a round."""
+    """Return the point that drand signs for a round."""
     return G1Point.hash_to_curve(sha256(round_number.to_bytes(8, "big")).digest(), _DOMAIN)
 
 
 class DrandBeacon:
+    """Asks all relays at once and then the chain, and verifies the round's signature."""
+
     def __init__(
         self,
         relays: Sequence[str],
@@ -63,10 +67,12 @@ class DrandBeacon:
 
     def _fetch(self, round_number: int) -> bytes:
         # All at once, so that a silent relay costs no time.
-        asked = [in_background(partial(self._ask, relay, round_number)) for relay in self._relays]
+        requests = [
+            in_background(partial(self._from_relay, relay, round_number)) for relay in self._relays
+        ]
         with suppress(TimeoutError):
-            for answer in as_completed(asked, self._timeout):
-                if randomness := answer.result():
+            for request in as_completed(requests, self._timeout):
+                if randomness := request.result():
                     return randomness
         signature = self._chain_copy(round_number)
         if signature and (randomness := self._verified("the chain", round_number, signature)):
@@ -77,7 +83,7 @@ class DrandBeacon:
             "check GRAIL_DRAND_RELAYS, and that this host can reach them"
         )
 
-    def _ask(self, relay: str, round_number: int) -> bytes | None:
+    def _from_relay(self, relay: str, round_number: int) -> bytes | None:
         url = f"{relay.rstrip('/')}/{BEACON_CHAIN}/public/{round_number}"
         deadline, body = time.monotonic() + self._timeout, b""
         try:

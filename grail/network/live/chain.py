@@ -1,4 +1,4 @@
-"""The Bittensor chain."""
+"""`Chain` on Bittensor. A write's outcome is always known: it has landed, or it never will."""
 
 import logging
 import math
@@ -10,8 +10,13 @@ from typing import Any, TypeVar
 
 import bittensor as bt
 
-from grail.network.chain import Block, Metagraph, Neuron, RateLimitedError, require_valid_weights
-from grail.network.live.extrinsics import RefusedError, submit
+from grail.network.chain import (
+    Block,
+    Metagraph,
+    Neuron,
+    RateLimitedError,
+    require_valid_weights,
+)
 from grail.network.live.rpc import Connection, NoAnswerError, Operation
 from grail.network.wallet import Hotkey
 from grail.protocol.errors import ConfigError, OutageError, ProtocolViolationError
@@ -23,16 +28,34 @@ _CACHED_BLOCKS = 16
 _SUBTENSOR = bt.storage.SubtensorModule
 _COMMITMENTS: Any = bt.storage.Commitments.CommitmentOf
 
-_Result = TypeVar("_Result")
 # Only `RawN` fields always reach us as hex. The SDK checks neither limit.
 _FIELD_BYTES = 128
 _FIELDS = 3
 
+
+# The chain refuses an extrinsic this many blocks after its signing.
+MORTALITY_BLOCKS = 16
+# A write waits for a block, as well as for the node.
+_WRITE_TIMEOUTS = 2
+# After these the extrinsic may still be in some node's pool. No name: the connection failed.
+_UNCLEAR = (None, "Retracted", "FinalityTimeout", "Dropped")
+
+
+_Result = TypeVar("_Result")
+
 log = logging.getLogger(__name__)
 
 
+class RefusedError(OutageError):
+    """The chain refused a write, which therefore has not landed."""
+
+    def __init__(self, what: str, cause: bt.ChainError) -> None:
+        super().__init__(f"the chain refuses to {what}: {cause.name}, {cause.message[:200]}")
+        self.name, self.code = cause.name, cause.code
+
+
 class LiveChain:
-    """Safe to share between threads. `on_use` is called on whichever thread asks anything."""
+    """One subnet on a live node. Threads may share it, and each request calls `on_use`."""
 
     def __init__(
         self, connection: Connection, netuid: int, hotkey: Hotkey, on_use: Callable[[], None]
@@ -77,7 +100,7 @@ class LiveChain:
             time.sleep(self._poll_seconds)
 
     def timestamp(self) -> float:
-        """Unix time of the newest block."""
+        """Return the Unix time of the newest block."""
         return float(self._query(bt.storage.Timestamp.Now)) / 1000
 
     def metagraph(self, block: int) -> Metagraph:
@@ -144,11 +167,12 @@ class LiveChain:
         return {target: weight / total for target, weight in stored if weight}
 
     def beacon_signature(self, round_number: int) -> str | None:
-        """The chain's copy of a drand round, in hex and unverified."""
+        """Return the chain's copy of a drand round, in hex and unverified."""
         pulse = self._query(bt.storage.Drand.Pulses, round_number)
         return str(pulse["signature"]).removeprefix("0x") if pulse else None
 
     def close(self) -> None:
+        """Hang up on the node."""
         self._connection.close()
 
     @property
@@ -205,7 +229,7 @@ class LiveChain:
         return int(uid)
 
     def _require_weights_allowed(self, version_key: int) -> int:
-        """Under commit-reveal, the chain would take such weights and drop them without a word."""
+        """Return our UID, or refuse weights that commit-reveal would take and silently drop."""
         address = self._hotkey.address
         uid = self._own_uid()
         if not any(self._setting(_SUBTENSOR.ValidatorPermit)[uid : uid + 1]):
@@ -224,7 +248,53 @@ class LiveChain:
         return int(epochs * (self._setting(_SUBTENSOR.Tempo) + 1))
 
     def _submit(self, what: str, compose: Operation[Any], landed: Callable[[], int | None]) -> int:
-        return submit(self, self._connection, self._hotkey, what, compose, landed)
+        """Send a call until it lands or expires, and return the block that holds it.
+
+        `landed` reads that block from the chain's state. The call is signed once, so however often
+        it is sent, its nonce lets it land only once.
+        """
+
+        async def prepare(client: bt.Client) -> Any:
+            call = await compose(client)
+            # This asks the node for the nonce, and so never trusts the SDK's cached one.
+            return await client.prepare_call(
+                call, address=self._hotkey.address, period=MORTALITY_BLOCKS
+            )
+
+        unsigned = self._connection.read(what, prepare)
+        expiry = unsigned.era["current"] + MORTALITY_BLOCKS
+        signature, is_first = self._hotkey.sign(unsigned.payload), True
+
+        async def send(client: bt.Client) -> bt.ExtrinsicResult:
+            return await client.submit_signature(unsigned, signature, wait_for_finalization=False)
+
+        while True:
+            try:
+                result = self._connection.call(
+                    what, send, _WRITE_TIMEOUTS * self._connection.timeout
+                )
+            except OutageError as error:
+                log.warning("%s; checking whether it landed", error)
+            else:
+                if result.success and result.extrinsic_id:
+                    return int(result.extrinsic_id.partition("-")[0])
+                # A repeat is refused precisely when the first one got through.
+                cause = result.error
+                if cause and (result.block_hash or (is_first and cause.name not in _UNCLEAR)):
+                    raise RefusedError(what, cause)
+                log.debug("the attempt to %s is in doubt: %s", what, result.message[:200])
+            is_first = False
+
+            try:
+                has_expired = self.finalized() >= expiry
+                if block := landed():
+                    return block
+            except OutageError as error:
+                log.warning("%s; a write is in doubt until the chain answers", error)
+            else:
+                if has_expired:
+                    raise OutageError(f"cannot {what}: no block took it by block {expiry}")
+            time.sleep(self.block_seconds / 2)
 
     def _setting(self, item: Any) -> Any:
         return self._query(item, self._netuid)
@@ -238,6 +308,7 @@ class LiveChain:
 
 
 def to_info(data: bytes) -> dict[str, Any]:
+    """Split a record into the fields of a commitment."""
     if not 0 < len(data) <= _FIELDS * _FIELD_BYTES:
         raise ProtocolViolationError(f"the chain has no record of {len(data)} bytes")
     chunks = (data[start : start + _FIELD_BYTES] for start in range(0, len(data), _FIELD_BYTES))
@@ -245,7 +316,7 @@ def to_info(data: bytes) -> dict[str, Any]:
 
 
 def from_record(record: Any) -> bytes | None:
-    """None for no record, and for one with other fields than ours: any hotkey may write those."""
+    """Join a commitment's fields. None for no record, or other fields: anybody may write those."""
     try:
         fields = [next(iter(field.items())) for field in record["info"]["fields"]]
         if not all(kind.startswith("Raw") for kind, _ in fields):

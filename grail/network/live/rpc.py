@@ -13,6 +13,7 @@ import bittensor as bt
 from bittensor import settings as sdk
 
 from grail.protocol.errors import OutageError
+from grail.runtime.threads import in_background
 
 _CLOSE_SECONDS = 2
 _PRUNED = "the node has pruned that block: set BT_ARCHIVE_ENDPOINTS to an archive node"
@@ -28,17 +29,17 @@ class NoAnswerError(OutageError):
 
 
 def public_endpoints(network: str) -> tuple[list[str], list[str]]:
-    """The nodes and the archive nodes that the SDK knows for a network's name."""
+    """Return the nodes and the archive nodes that the SDK knows for a network's name."""
     nodes = [sdk.NETWORKS[network], *sdk.default_fallback_endpoints(network)]
     return nodes, sdk.default_archive_endpoints(network)
 
 
 def host_of(url: str) -> str:
-    """Providers put API keys in the rest of the URL."""
+    """Return a URL's host, for messages. Providers put API keys in the rest of it."""
     return urlsplit(url).netloc.rpartition("@")[2]
 
 
-class _Link:
+class _Session:
     """One client on an event loop of its own, so that closing it leaves no task behind."""
 
     def __init__(self, url: str, archives: Sequence[str]) -> None:
@@ -49,7 +50,7 @@ class _Link:
         self._loop = asyncio.new_event_loop()
         # The SDK leaves failed futures behind, whose errors our callers have had already.
         self._loop.set_exception_handler(lambda _, context: log.debug(context["message"]))
-        threading.Thread(target=self._serve, name="chain", daemon=True).start()
+        in_background(self._serve)
 
     def start(self, operation: Operation[_Result]) -> Future[_Result]:
         async def run() -> _Result:
@@ -73,16 +74,17 @@ class _Link:
 
 
 class Connection:
-    """A client that gave no answer is never used again: the next call dials the next endpoint."""
+    """A connection to one of several nodes. After no answer, the next call dials the next."""
 
     def __init__(self, endpoints: Sequence[str], archives: Sequence[str], timeout: float) -> None:
         self.timeout = timeout
         self._endpoints, self._archives = endpoints, archives
         self._lock = threading.Lock()
-        self._link: _Link | None = None
+        self._session: _Session | None = None
         self._failures = 0
 
     def read(self, what: str, operation: Operation[_Result]) -> _Result:
+        """Run an operation that is safe to repeat, and once more if it gets no answer."""
         try:
             return self.call(what, operation, self.timeout)
         except NoAnswerError as error:
@@ -90,10 +92,11 @@ class Connection:
         return self.call(what, operation, self.timeout)
 
     def call(self, what: str, operation: Operation[_Result], seconds: float) -> _Result:
+        """Run an operation once, within `seconds`. `what` completes "cannot ..." in errors."""
         with self._lock:
             url = self._endpoints[self._failures % len(self._endpoints)]
-            link = self._link = self._link or _Link(url, self._archives)
-            future = link.start(operation)
+            session = self._session = self._session or _Session(url, self._archives)
+            future = session.start(operation)
         try:
             return future.result(seconds)
         except bt.ChainError as error:
@@ -105,19 +108,20 @@ class Connection:
             why = f"silent for {seconds:g} s"
         except Exception as error:  # noqa: BLE001 (a bad reply can break the SDK in any way)
             why = self._explain(error)
-        self._discard(link)
-        raise NoAnswerError(f"cannot {what}: no answer from {host_of(link.url)} ({why})")
+        self._discard(session)
+        raise NoAnswerError(f"cannot {what}: no answer from {host_of(session.url)} ({why})")
 
     def close(self) -> None:
-        if link := self._link:
-            self._discard(link)
+        """Hang up. A later call dials the next endpoint."""
+        if session := self._session:
+            self._discard(session)
 
-    def _discard(self, link: _Link) -> None:
+    def _discard(self, session: _Session) -> None:
         with self._lock:
-            if link is self._link:
-                self._link = None
+            if session is self._session:
+                self._session = None
                 self._failures += 1
-                link.close()
+                session.close()
 
     def _explain(self, error: Exception) -> str:
         text = str(error) or type(error).__name__

@@ -34,7 +34,7 @@ _U16_MAX = 65535
 
 
 class Ledger:
-    """Blocks are final at once, and a write lands in the block after the head."""
+    """The state of a local chain. Blocks are final at once, and a write lands after the head."""
 
     def __init__(self, path: Path) -> None:
         if not path.is_file():
@@ -52,7 +52,7 @@ class Ledger:
 
     @classmethod
     def create(cls, path: Path, secret: bytes, owner: str) -> "Ledger":
-        """Block hashes and beacon rounds follow from `secret`, so that a run can be repeated."""
+        """Create a chain whose hashes and beacon follow from `secret`, so that a run can repeat."""
         db = sqlite3.connect(path)
         db.executescript(_SCHEMA)
         with db:
@@ -61,9 +61,11 @@ class Ledger:
         return cls(path)
 
     def close(self) -> None:
+        """Close the database."""
         self._db.close()
 
     def query(self, sql: str, values: Sequence[object] = ()) -> list[Any]:
+        """Run one statement and return its rows. A failure is an outage."""
         try:
             with self._lock:
                 return self._db.execute(sql, values).fetchall()
@@ -71,16 +73,20 @@ class Ledger:
             raise OutageError(f"the local chain in {self._path} failed: {error}") from error
 
     def head(self) -> int:
+        """Return the newest block."""
         return int(self.query("SELECT head FROM chain")[0][0])
 
     def block(self, number: int) -> Block:
+        """Return the hash and the time that a block has, or will have."""
         block_hash = self.derive("block", number % 2**64)
         return Block(number, block_hash, _GENESIS_TIME + number * _BLOCK_SECONDS)
 
     def derive(self, purpose: str, number: int) -> bytes:
+        """Derive 32 bytes from the chain's secret."""
         return tagged_hash("localnet", self._secret, purpose, number)
 
     def advance(self, block: int) -> None:
+        """Move the head forward to a block."""
         self.query("UPDATE chain SET head = max(head, ?)", (block,))
 
     def register(self, uid: int, hotkey: str, *, stake: int = 0, permit: bool = False) -> None:
@@ -91,14 +97,17 @@ class Ledger:
         )
 
     def waiters(self) -> dict[str, int]:
-        """The hotkeys that can do nothing until a later block, and that block."""
+        """Return the hotkeys that can do nothing until a later block, with that block."""
         return dict(self.query("SELECT hotkey, block FROM waiters, chain WHERE block > head"))
 
     def forget_waiters(self, hotkey: str | None = None) -> None:
+        """Forget what one hotkey waits for, or by default what all do."""
         self.query("DELETE FROM waiters WHERE hotkey = coalesce(?, hotkey)", (hotkey,))
 
 
 class LocalChain:
+    """`Chain` on a ledger, as one hotkey sees it."""
+
     block_seconds = 12.0
 
     def __init__(self, ledger: Ledger, hotkey: str) -> None:
@@ -185,6 +194,8 @@ class LocalChain:
 
 
 class LocalBeacon:
+    """`Beacon` on a ledger, whose rounds appear as its blocks do."""
+
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
 

@@ -13,10 +13,12 @@ LEDGER_FILE = "chain.sqlite"
 
 
 def local_store(folder: Path, address: str) -> FolderStore:
+    """Return a hotkey's own store in the local network at `folder`."""
     return FolderStore(folder / "store", tagged_hash("local-account", address).hex()[:32])
 
 
 def connect_local(folder: Path, hotkey: Hotkey) -> Subnet:
+    """Connect a hotkey to the local network at `folder`."""
     ledger = Ledger(folder / LEDGER_FILE)
     return Subnet(
         chain=LocalChain(ledger, hotkey.address),

@@ -21,6 +21,8 @@ def _unless_gone(error: OSError) -> None:
 
 
 class FolderBucket:
+    """`Bucket` in a folder, whose keys are relative paths."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -67,6 +69,8 @@ class FolderBucket:
 
 
 class FolderStore(FolderBucket):
+    """`Store` in one account's subfolder of `root`. Objects appear whole, by a rename."""
+
     def __init__(self, root: Path, account: str) -> None:
         super().__init__(root / account)
         self._root = root
@@ -103,10 +107,10 @@ class FolderStore(FolderBucket):
         try:
             self._unfinished.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self._unfinished) as scratch:
-                draft = Path(scratch) / "object"
-                with draft.open("wb") as target:
+                staging = Path(scratch) / "object"
+                with staging.open("wb") as target:
                     yield target
                 path.parent.mkdir(parents=True, exist_ok=True)
-                draft.replace(path)
+                staging.replace(path)
         except OSError as error:
             raise OutageError(f"cannot write {path}: {error.strerror}") from error

@@ -11,7 +11,7 @@ from math_verify import LatexExtractionConfig, parse, verify
 from sympy.parsing import sympy_parser
 
 from .channel import Channel
-from .no_eval import forbid_eval
+from .worker import forbid_eval
 
 # Its way of dropping units would also drop the t of 4t.
 _NO_UNITS = replace(LatexExtractionConfig().normalization_config, units=False)
@@ -26,7 +26,7 @@ _SAMPLES = (
 
 
 def warm_up() -> None:
-    """The parser learns as it goes, and every job inherits what it has learned here."""
+    """Forbid `eval` and prime the parser, whose caches every job then inherits."""
     logging.disable()
     sympy_parser.parse_expr = _read_literal  # sympy reads even "2" with `eval`
     forbid_eval()
@@ -35,6 +35,7 @@ def warm_up() -> None:
 
 
 def are_equal(request: dict[str, str], _: Channel) -> bool:
+    """Return whether the request's two expressions are equal."""
     try:
         return _are_equal(request["gold"], request["given"])
     except (MemoryError, RecursionError):

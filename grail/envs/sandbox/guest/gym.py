@@ -5,16 +5,17 @@ from typing import Any
 import reasoning_gym
 
 from .channel import Channel
-from .no_eval import forbid_eval
+from .worker import forbid_eval
 
 
 def generate(request: dict[str, Any], _: Channel) -> dict[str, str]:
+    """Return the question and the answer that a task has for a seed."""
     entry = _dataset(request)[0]
     return {"question": entry["question"], "answer": str(entry["answer"])}
 
 
 def is_correct(request: dict[str, Any], _: Channel) -> bool:
-    """Partial scores do not count: a text that merely holds the answer gets one."""
+    """Return whether an answer has the full score. Merely holding the right one earns a part."""
     dataset = _dataset(request)
     entry = dataset[0]
     forbid_eval()

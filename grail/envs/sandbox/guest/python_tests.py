@@ -8,19 +8,19 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any, NoReturn
 
-from .channel import Channel, ChannelError
-from .values import decode, encode
+from .channel import Channel, ChannelError, decode, encode
 
 _COMMON_MODULES = "bisect cmath copy datetime hashlib heapq math re statistics string typing"
 
 
 def warm_up() -> None:
+    """Import the modules that answers often use, so that every job inherits them."""
     for name in _COMMON_MODULES.split():
         importlib.import_module(name)
 
 
 def answer(request: dict[str, Any], judge: Channel) -> None:
-    """Runs the first reading of the answer that compiles, then does as the tests ask."""
+    """Run the first reading of the answer that compiles, then serve the tests' requests."""
     source = first_compiled(request["readings"])
     judge.send(source is not None)
     if source is None:
@@ -52,6 +52,7 @@ _ACTIONS: dict[str, Any] = {"get": getattr, "set": setattr, "list": list}
 
 
 def first_compiled(readings: Sequence[str]) -> str | None:
+    """Return the first reading that is valid Python, if any."""
     for reading in readings:
         with suppress(SyntaxError, ValueError, RecursionError, MemoryError):
             compile(reading, "solution.py", "exec", dont_inherit=True)
@@ -60,6 +61,7 @@ def first_compiled(readings: Sequence[str]) -> str | None:
 
 
 def judge(request: dict[str, Any], channel: Channel) -> dict[str, Any]:
+    """Run the tests on proxies of the answer's objects, and count those that pass."""
     # Before anything is heard from the answer: a failure here is the data's, and an outage.
     scope: dict[str, Any] = {"__name__": "tests"}
     exec(request["preamble"], scope)
@@ -79,7 +81,7 @@ def judge(request: dict[str, Any], channel: Channel) -> dict[str, Any]:
 
 
 class _AnswerGoneError(BaseException):
-    """Not an `Exception`, which a test may be expecting."""
+    """The answer's process has ended or sent nonsense. No test can catch it as an `Exception`."""
 
 
 class _Remote:
@@ -89,16 +91,16 @@ class _Remote:
         vars(self).update(_channel=channel, _number=number)
 
     def __call__(self, *arguments: object, **keywords: object) -> Any:
-        return self._ask("call", arguments, keywords)
+        return self._request("call", arguments, keywords)
 
     def __getattr__(self, name: str) -> Any:
-        return self._ask("get", [name], {})
+        return self._request("get", [name], {})
 
     def __setattr__(self, name: str, value: object) -> None:
-        self._ask("set", [name, value], {})
+        self._request("set", [name, value], {})
 
     def __iter__(self) -> Any:
-        return iter(self._ask("list", [], {}))
+        return iter(self._request("list", [], {}))
 
     def __eq__(self, other: object) -> NoReturn:
         raise TypeError("only plain data can be compared")
@@ -106,10 +108,12 @@ class _Remote:
     def __bool__(self) -> NoReturn:
         raise TypeError("only plain data is true or false")
 
-    def _ask(self, action: str, arguments: Sequence[object], keywords: dict[str, object]) -> Any:
-        question = encode([action, self, arguments, keywords], lambda remote: remote._number)
+    def _request(
+        self, action: str, arguments: Sequence[object], keywords: dict[str, object]
+    ) -> Any:
+        request = encode([action, self, arguments, keywords], lambda remote: remote._number)
         try:
-            self._channel.send(question)
+            self._channel.send(request)
             kind, content = self._channel.receive()
             if kind == "returned":
                 return decode(content, lambda number: _Remote(self._channel, number))

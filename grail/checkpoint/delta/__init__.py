@@ -1,1 +1,0 @@
-"""Our delta format: lossless, chunked, and coded against what the receiver holds. Private."""
