@@ -9,11 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from grail.cli.engine_options import EngineFlag, EngineUrls
-from grail.cli.options import Config, Device, Json, Model
-from grail.cli.placing import place
-from grail.cli.settings import DEFAULT_MODEL, BenchSettings
-from grail.cli.sources import load_settings
+from grail.cli.options import Config, Device, EngineFlag, EngineUrls, Json, Model
+from grail.cli.settings import DEFAULT_MODEL, BenchSettings, load_settings
 
 if TYPE_CHECKING:
     from grail.bench.passes import Workload
@@ -45,28 +42,18 @@ def delta(
         BenchSettings, config, train_model_id=model, trainer_lr=lr, device=device
     )
     from grail.bench.delta import measure_delta
-    from grail.bench.workloads import write_steps, write_synthetic
-    from grail.cli.method import build_method
-    from grail.cli.recipe import build_recipe
-    from grail.envs.task import Task
-    from grail.model.files import resolve_model
-    from grail.protocol.constants import MAINNET
-    from grail.trainer.learning.learner import Learner
-    from grail.trainer.learning.team import Team
 
-    with tempfile.TemporaryDirectory(prefix="grail-bench-") as scratch:
-        base, new = Path(scratch, "base"), Path(scratch, "new")
-        if synthetic_gb:
-            write_synthetic(base, new, int(synthetic_gb * 1e9), settings.trainer_lr)
-        else:
-            placement = place(settings)
-            folder = resolve_model(settings.train_model_id or DEFAULT_MODEL)
-            task = Task.open(build_recipe(settings).policy(folder, MAINNET.revision), folder)
-            learner = Learner(Team(), placement, build_method(settings), folder, None)
-            write_steps(base, new, learner, task, warmup, steps)
-            del learner
-        figures = measure_delta(base, new, Path(scratch), repeats)
-    report({"learning_rate": settings.trainer_lr, "steps": steps, **figures}, as_json)
+    figures = measure_delta(
+        settings.train_model_id or DEFAULT_MODEL,
+        run=settings,
+        config=settings,
+        device=settings,
+        warmup=warmup,
+        steps=steps,
+        synthetic_gb=synthetic_gb,
+        repeats=repeats,
+    )
+    _print(figures, as_json)
 
 
 @app.command()
@@ -85,7 +72,7 @@ def prove(
     from grail.bench.passes import measure_prove
 
     work = _workload(settings, prompt_tokens, completion_tokens, repeats, baseline)
-    report(measure_prove(work), as_json)
+    _print(measure_prove(work), as_json)
 
 
 @app.command()
@@ -104,7 +91,7 @@ def verify(
     from grail.bench.passes import measure_verify
 
     work = _workload(settings, prompt_tokens, completion_tokens, repeats, baseline)
-    report(measure_verify(work), as_json)
+    _print(measure_verify(work), as_json)
 
 
 @app.command()
@@ -131,11 +118,11 @@ def generate(
         pipeline_url=engine_url or None,
     )
     from grail.bench.passes import measure_generate
-    from grail.cli.engines import open_sole_engine
+    from grail.generate.launch import open_engine
 
     work = _workload(settings, prompt_tokens, completion_tokens, repeats, baseline)
-    with open_sole_engine(settings) as opened:
-        report(measure_generate(work, opened, groups), as_json)
+    with open_engine(settings, settings, settings.cache_dir) as opened:
+        _print(measure_generate(work, opened, groups), as_json)
 
 
 @app.command()
@@ -152,10 +139,9 @@ def train(
     """A group's gradient, beside that of a padded batch that computes all logits."""
     settings = load_settings(BenchSettings, config, train_model_id=model, device=device)
     from grail.bench.train import measure_train
-    from grail.cli.method import build_method
 
     work = _workload(settings, prompt_tokens, completion_tokens, repeats, baseline)
-    report(measure_train(work, build_method(settings)), as_json)
+    _print(measure_train(work, settings), as_json)
 
 
 @app.command()
@@ -173,12 +159,12 @@ def pipeline(
     safety = load_settings(BenchSettings, config).miner_safety_blocks
     from grail.bench.pipeline.gpus import MAX_TOKENS
     from grail.bench.pipeline.measure import measure_pipeline
-    from grail.cli.recipe import build_recipe
+    from grail.trainer.run import Run
 
-    recipe = build_recipe(BenchSettings(gen_max_tokens=MAX_TOKENS))
+    run = Run.of(BenchSettings(gen_max_tokens=MAX_TOKENS))
     with tempfile.TemporaryDirectory(prefix="grail-bench-") as scratch:
-        report(
-            measure_pipeline(Path(scratch), recipe, rate, prove_rate, speed, windows, safety),
+        _print(
+            measure_pipeline(Path(scratch), run, rate, prove_rate, speed, windows, safety),
             as_json,
         )
 
@@ -191,14 +177,42 @@ def scale(
 ) -> None:
     """Time a validator's work other than forward passes and grading, on a full subnet."""
     from grail.bench.scale import measure_scale
-    from grail.cli.recipe import build_recipe
+    from grail.trainer.run import Run
 
-    recipe = build_recipe(BenchSettings(gen_max_tokens=tokens))
+    run = Run.of(BenchSettings(gen_max_tokens=tokens))
     with tempfile.TemporaryDirectory(prefix="grail-bench-") as scratch:
-        report(measure_scale(Path(scratch), recipe, miners), as_json)
+        _print(measure_scale(Path(scratch), run, miners), as_json)
 
 
-def report(figures: Mapping[str, float | str | None], as_json: bool) -> None:
+@app.command()
+def grade(
+    env: Annotated[str, Option(help="The environment.")] = "mbpp",
+    data: Annotated[
+        str | None, Option(metavar="PATH", help="Its data. For mbpp, by default, a few samples.")
+    ] = None,
+    answers: Annotated[
+        int | None, Option(min=1, max=10**6, help="How many. [default: each row, and 200 or more]")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Grade reference answers on all cores."""
+    from grail.bench.grade import measure_grading, sample_mbpp
+    from grail.envs.mix import read_env
+    from grail.envs.sandbox.pool import usable_cores
+
+    is_sample = (env, data) == ("mbpp", None)
+    opened = sample_mbpp() if is_sample else read_env(env, data, "instructed", splits=False)
+    figures = measure_grading(
+        opened, answers or max(200, opened.size("train") or 0), usable_cores()
+    )
+    if as_json:
+        print(json.dumps({"env": opened.id, "data": "samples" if is_sample else data, **figures}))
+    else:
+        for name, value in figures.items():
+            print(f"{name:<12}{f'{value:,.1f}'.removesuffix('.0')}")
+
+
+def _print(figures: Mapping[str, float | str | None], as_json: bool) -> None:
     if as_json:
         print(json.dumps(figures))
         return
@@ -215,6 +229,6 @@ def _workload(
     from grail.bench.passes import Workload
     from grail.model.files import resolve_model
 
-    placement = place(settings)
+    device = settings.activate()
     folder = resolve_model(settings.train_model_id or DEFAULT_MODEL)
-    return Workload(folder, placement, prompt, completion, repeats, baseline)
+    return Workload(folder, device, prompt, completion, repeats, baseline)

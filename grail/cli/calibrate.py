@@ -1,25 +1,17 @@
 """`grail calibrate`."""
 
 import json
-import math
-from dataclasses import asdict
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
 
-from rich import box
-from rich.console import Console
-from rich.progress import track
-from rich.table import Table
+from typer import Option
 
-from grail.cli.engines import open_sole_engine
-from grail.cli.recipe import build_recipe
-from grail.cli.settings import Settings
+from grail.cli.options import Config, Data, Device, EngineFlag, EngineUrls, Env, Json, Model
+from grail.cli.settings import CalibrateSettings, load_settings
 from grail.config import variable_name
-from grail.envs.task import Task
-from grail.model.device import choose_placement
-from grail.model.files import resolve_model
-from grail.ops.calibration.findings import Finding, propose, summarize
-from grail.ops.calibration.trials import CHEATING, honest_set_ups, run_trials
-from grail.protocol.constants import MAINNET
-from grail.protocol.errors import ConfigError
+
+if TYPE_CHECKING:
+    from grail.ops.calibration import Calibration
 
 _COLUMNS = {
     "set-up (miner / verifier)": "{f.set_up}",
@@ -33,48 +25,70 @@ _COLUMNS = {
 }
 
 
-def run_calibrate(
-    settings: Settings, rollouts: int, seed: int, cheats: bool, as_json: bool
+def calibrate(
+    model: Model = None,
+    engine: EngineFlag = None,
+    engine_url: EngineUrls = None,
+    device: Device = None,
+    env: Env = None,
+    data: Data = None,
+    temperature: Annotated[float | None, Option(help="The policy's. [default: 0.7]")] = None,
+    max_tokens: Annotated[int | None, Option(help="The longest completion. [default: 256]")] = None,
+    rollouts: Annotated[int, Option(min=1, max=10**6, help="Honest rollouts in all.")] = 960,
+    seed: Annotated[int, Option(min=0, max=2**32, help="Picks the rollouts.")] = 0,
+    no_cheats: Annotated[bool, Option("--no-cheats", help="Honest set-ups only.")] = False,
+    as_json: Json = False,
+    config: Config = None,
 ) -> None:
-    if settings.proof != "v6":
-        raise ConfigError("proof v5's tolerances are fixed, so there is nothing to calibrate")
-    recipe = build_recipe(settings.model_copy(update={"train_model_mode": "hf"}))
-    placement = choose_placement(settings.device, "bfloat16", settings.threads)
-    placement.apply()
-    folder = resolve_model(str(settings.train_model_id))
-    task = Task.open(recipe.policy(folder, MAINNET.revision), folder)
+    """Measure honest drift and cheats, and propose tolerances."""
+    settings = load_settings(
+        CalibrateSettings,
+        config,
+        train_model_id=model,
+        env_id=env,
+        env_data=data,
+        device=device,
+        pipeline_backend=engine,
+        pipeline_url=engine_url or None,
+        gen_temperature=temperature,
+        gen_max_tokens=max_tokens,
+    )
+    from rich.console import Console
+    from rich.progress import track
 
-    errors, findings = Console(stderr=True), []
-    with open_sole_engine(settings) as engine:
-        honest = honest_set_ups(engine)
-        groups = math.ceil(rollouts / MAINNET.group_size / len(honest))
-        set_ups = (*honest, *(CHEATING if cheats else ()))
-        for set_up in track(set_ups, "measuring", console=errors, disable=not errors.is_terminal):
-            trials = list(run_trials(set_up, task, folder, placement, groups, seed))
-            findings.append(summarize(set_up, trials, task.policy))
-    proposal, cut = propose(findings)
-    for name in cut:
+    from grail.ops import calibration
+
+    errors = Console(stderr=True)
+    progress = partial(
+        track, description="measuring", console=errors, disable=not errors.is_terminal
+    )
+    found = calibration.calibrate(
+        config=settings,
+        engine=settings,
+        device=settings,
+        log_folder=settings.cache_dir,
+        rollouts=rollouts,
+        seed=seed,
+        cheats=not no_cheats,
+        progress=progress,
+    )
+    for name in found.over_bounds:
         errors.print(f"warning: honest drift needs more {name} than the protocol allows")
     if as_json:
-        report = {
-            "model": settings.train_model_id,
-            "engine": engine.noise if honest[0].server else "torch",
-            "device": settings.device,
-            "temperature": recipe.sampling.temperature,
-            "in_force": recipe.tolerances.model_dump(),
-            "set_ups": [asdict(finding) for finding in findings],
-            "tolerances": proposal,
-        }
-        print(json.dumps(report, indent=2))
+        print(json.dumps(found.as_json(), indent=2))
     else:
-        _print(findings, proposal)
+        _print(found)
 
 
-def _print(findings: list[Finding], proposal: dict[str, float]) -> None:
+def _print(found: "Calibration") -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
     table = Table(*_COLUMNS, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for finding in findings:
-        table.add_row(*(cell.format(f=finding) for cell in _COLUMNS.values()))
+    for result in found.results:
+        table.add_row(*(cell.format(f=result) for cell in _COLUMNS.values()))
     Console().print(table)
     print("Verdicts are under the tolerances in force. Proposed for the trainer:")
-    for name, value in proposal.items():
+    for name, value in found.tolerances.items():
         print(f"{variable_name(f'tolerance_{name}')}={value:g}")

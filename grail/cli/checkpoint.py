@@ -9,8 +9,7 @@ import typer
 from typer import Argument, Option
 
 from grail.cli.options import Cold, Config, Hot, Json, LocalDir, Output
-from grail.cli.settings import Settings
-from grail.cli.sources import load_settings
+from grail.cli.settings import Settings, load_settings
 from grail.protocol.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -38,10 +37,9 @@ def print_hash(path: ModelPath) -> None:
 @app.command("diff")
 def make_delta(base: ModelPath, new: ModelPath, output: Output) -> None:
     """Write the delta that turns BASE into NEW."""
-    from grail.checkpoint.delta.patch import diff
+    from grail.ops import checkpoints
 
-    _require_distinct(output, base, new)
-    diff(base, new, output)
+    checkpoints.write_delta(base, new, output)
     print(f"{output.stat().st_size:,} bytes")
 
 
@@ -52,17 +50,10 @@ def apply_delta(
     output: Output,
 ) -> None:
     """Apply a delta, and print the result's weights hash."""
-    from grail.checkpoint.delta.patch import patch
     from grail.checkpoint.weights import Weights
-    from grail.public_network.delta import MAGIC, patch_public
+    from grail.ops import checkpoints
 
-    _require_distinct(output, base, delta)
-    with delta.open("rb") as file:
-        is_public = file.read(len(MAGIC)) == MAGIC
-    if is_public:
-        patch_public(base, delta, output)
-    else:
-        patch(base, delta, output)
+    checkpoints.apply_delta(base, delta, output)
     print(Weights.open(output).hash())
 
 
@@ -75,21 +66,13 @@ def list_checkpoints(
     config: Config = None,
 ) -> None:
     """List the trainer's checkpoints, oldest first."""
+    from grail.ops import checkpoints
+
     settings = load_settings(Settings, config, local_dir=local_dir, trainer_hotkey=trainer)
     if public:
         rows = [asdict(listed) for listed in _public(public, "").listing().values()]
     else:
-        rows = [
-            {
-                "window": published.link.window,
-                "step": published.manifest.step,
-                "kind": "anchor" if published.manifest.is_anchor else "delta",
-                "bytes": published.manifest.download_size,
-                "run": published.manifest.policy.run_id,
-                "weights_hash": published.manifest.weights_hash,
-            }
-            for published in reversed(list(_announced(settings)[1]))
-        ]
+        rows = checkpoints.list_published(_announced(settings)[1])
     if as_json:
         print(json.dumps(rows))
         return
@@ -133,7 +116,7 @@ def rollback(
     config: Config = None,
 ) -> None:
     """Publish an earlier checkpoint as the newest. Needs the trainer's hotkey."""
-    from grail.cli.connect import connect, open_feed
+    from grail.node.connect import connect, open_feed
     from grail.ops import checkpoints
 
     settings = load_settings(
@@ -145,7 +128,7 @@ def rollback(
 
 
 def _announced(settings: Settings) -> tuple["CheckpointFeed", "Lineage"]:
-    from grail.cli.connect import connect_reader, open_feed
+    from grail.node.connect import connect_reader, open_feed
 
     subnet = connect_reader(settings)
     feed = open_feed(settings, subnet)
@@ -157,13 +140,3 @@ def _public(folder: Path, trainer: str) -> "PublicCheckpoints":
     from grail.public_network.checkpoints import PublicCheckpoints
 
     return PublicCheckpoints(FolderBucket(folder), trainer)
-
-
-def _require_distinct(output: Path, *inputs: Path) -> None:
-    target = output.resolve()
-    for path in inputs:
-        replaces_part = target.parent == path.resolve() and target.exists()
-        if target == path.resolve() or (
-            replaces_part and target.suffix in (".safetensors", ".json")
-        ):
-            raise ConfigError(f"the output would overwrite {path}: name another")

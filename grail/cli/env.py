@@ -1,17 +1,18 @@
-"""`grail env`, `grail eval` and `grail bench grade`."""
+"""`grail env` and `grail eval`."""
 
 import json
+from contextlib import closing
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from grail.cli import bench
 from grail.cli.options import Config, Data, Device, Env, Json, Model
-from grail.cli.settings import Settings
-from grail.cli.sources import load_settings
-from grail.config import DeviceName
+from grail.cli.settings import Settings, VerifySettings, load_settings
+from grail.protocol.errors import ConfigError
+from grail.telemetry.logs import printable
 
 app = typer.Typer()
 env_app = typer.Typer(help="List environments, see problems, grade answers.", no_args_is_help=True)
@@ -22,17 +23,26 @@ Thinking = Annotated[
     str | None, Option(metavar="MODE", help="instructed or native. [default: instructed]")
 ]
 
-
-class EvalSettings(Settings):
-    device: DeviceName = "cpu"
+_EVAL_BATCH_COMPLETIONS = 64
 
 
 @env_app.command("list")
 def list_envs(as_json: Json = False) -> None:
     """The installed environments."""
-    from grail.cli.env_run import run_list
+    from grail.envs.registry import installed_ids
+    from grail.ops.envs import describe_env
 
-    run_list(as_json)
+    entries = [describe_env(env_id) for env_id in installed_ids()]
+    if as_json:
+        print(json.dumps(entries))
+        return
+    for entry in entries:
+        lines = [entry["summary"], entry["data"] and f"data: {entry['data']}"]
+        lines += [entry["variants"] and f"variants: {', '.join(entry['variants'])}"]
+        heading = f"{entry['id']} v{entry['version'] or '?'}"
+        for line in filter(None, lines):
+            print(printable(f"{heading:<17} {line}"))
+            heading = ""
 
 
 @env_app.command()
@@ -47,9 +57,20 @@ def show(
 ) -> None:
     """Print a problem and its reference answer."""
     settings = load_settings(Settings, config, thinking_mode=thinking_mode)
-    from grail.cli.env_run import run_show
+    from grail.envs.mix import read_env
 
-    run_show(env, data, settings.thinking_mode, seed, held_out, as_json)
+    opened = read_env(env, data, settings.thinking_mode, splits=True)
+    if opened.size("train") is None:  # it may need its workers to make a problem
+        opened.start()
+    problem = opened.problem(seed, "held_out" if held_out else "train")
+    if as_json:
+        print(
+            json.dumps({"env": opened.id, "messages": problem.messages, "answer": problem.answer})
+        )
+        return
+    sections = [(message["role"], message["content"]) for message in problem.messages]
+    for title, text in [*sections, ("reference answer", problem.answer)]:
+        print(*map(printable, [f"[{title}]", *text.expandtabs(4).split("\n"), ""]), sep="\n")
 
 
 @env_app.command()
@@ -64,13 +85,19 @@ def grade(
 ) -> None:
     """Print each answer's index, reward and success, as JSON lines."""
     settings = load_settings(Settings, config, thinking_mode=thinking_mode)
-    from grail.cli.env_run import run_grade
+    from grail.envs.mix import read_env
+    from grail.ops.envs import grade_answers
 
-    run_grade(env, data, settings.thinking_mode, answers)
+    opened = read_env(env, data, settings.thinking_mode, splits=False)
+    with closing(grade_answers(opened, answers)) as grades:
+        for index, given in grades:
+            line = {"index": index, "reward": given.reward, "success": given.success}
+            line |= {"parts": given.parts, "timed_out": given.clock_share == 1}
+            print(json.dumps(line), flush=True)
 
 
 @app.command("eval")
-def evaluate(
+def run_eval(
     model: Model = None,
     env: Env = None,
     data: Data = None,
@@ -88,7 +115,7 @@ def evaluate(
 ) -> None:
     """Measure a model's mean reward and pass@k on held-out problems."""
     settings = load_settings(
-        EvalSettings,
+        VerifySettings,
         config,
         train_model_id=model,
         env_id=env,
@@ -98,34 +125,41 @@ def evaluate(
         thinking_mode=thinking_mode,
         device=device,
     )
-    from grail.cli.eval_run import run_eval
+    if settings.train_model_id is None:
+        raise ConfigError("no model: pass --model")
+    from grail.envs.mix import read_mix
+    from grail.model.files import resolve_model
 
-    run_eval(settings, problems, samples, all_rows, as_json)
+    # Both can fail, and should before torch has loaded.
+    mix = read_mix(settings.env_id, settings.env_data, all_held_out=all_rows)
+    folder = resolve_model(settings.train_model_id)
 
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
 
-@bench.app.command("grade")
-def bench_grade(
-    env: Annotated[str, Option(help="The environment.")] = "mbpp",
-    data: Annotated[
-        str | None, Option(metavar="PATH", help="Its data. For mbpp, by default, a few samples.")
-    ] = None,
-    answers: Annotated[
-        int | None, Option(min=1, max=10**6, help="How many. [default: each row, and 200 or more]")
-    ] = None,
-    as_json: Json = False,
-) -> None:
-    """Grade reference answers on all cores."""
-    from grail.bench.grade import measure_grading, sample_mbpp
-    from grail.envs.mix import read_env
-    from grail.envs.sandbox.pool import usable_cores
+    from grail.generate.evaluate import evaluate
+    from grail.generate.torch_engine import TorchEngine
+    from grail.model.language_model import LanguageModel
+    from grail.trainer.run import Run
 
-    is_sample = (env, data) == ("mbpp", None)
-    opened = sample_mbpp() if is_sample else read_env(env, data, "instructed", splits=False)
-    figures = measure_grading(
-        opened, answers or max(200, opened.size("train") or 0), usable_cores()
-    )
+    task = Run.of(settings, mix).task(folder)
+    batch_groups = max(1, _EVAL_BATCH_COMPLETIONS // samples)
+    with closing(TorchEngine(LanguageModel(settings.activate()), batch_groups)) as engine:
+        engine.load(folder)
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+        with Progress(*columns, console=Console(stderr=True)) as progress:
+            bar = progress.add_task("evaluating", total=None)
+            result = evaluate(
+                engine,
+                task,
+                problems,
+                samples,
+                lambda done, total: progress.update(bar, completed=done, total=total),
+            )
     if as_json:
-        print(json.dumps({"env": opened.id, "data": "samples" if is_sample else data, **figures}))
-    else:
-        for name, value in figures.items():
-            print(f"{name:<12}{f'{value:,.1f}'.removesuffix('.0')}")
+        sources = [spec.model_dump() for spec in mix.specs]
+        print(json.dumps({"model": settings.train_model_id, "envs": sources, **asdict(result)}))
+        return
+    for name, row in {**result.by_env, **({"all": result} if len(mix.specs) > 1 else {})}.items():
+        passes = "  ".join(f"pass@{k} {share:.3f}" for k, share in row.pass_at.items())
+        print(f"{name}: {row.problems} problems  mean reward {row.mean_reward:.3f}  {passes}")

@@ -1,23 +1,27 @@
-"""`grail status`, `grail export` and `grail report`. None needs a wallet."""
+"""`grail status`, `grail verify`, `grail export` and `grail report`. None needs a wallet."""
 
 import json
 import sys
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from grail.cli.options import Config, Device, Json, LocalDir, Output
-from grail.cli.placing import place
-from grail.cli.settings import Settings, VerifySettings
-from grail.cli.sources import load_settings
+from grail.cli.settings import Settings, VerifySettings, load_settings
 from grail.protocol.errors import ConfigError
 from grail.runtime.files import expand_home
 from grail.telemetry.logs import printable
 
+if TYPE_CHECKING:
+    from grail.ops.status import MinerStatus, Status
+
 app = typer.Typer()
+
+_AGREEMENT = {True: "agree", False: "DISAGREE", None: "have no window in common to compare"}
 
 
 @app.command()
@@ -29,18 +33,52 @@ def status(
 ) -> None:
     """Explain what each miner earns, from the chain and the validators' reports."""
     settings = _or_last_run(load_settings(Settings, config, local_dir=local_dir))
-    from grail.cli.connect import connect_reader
-    from grail.cli.status import status_lines
     from grail.localnet.plan import RunFolder
-    from grail.ops.status.standing import read_status
+    from grail.node.connect import connect_reader
+    from grail.ops.status import read_status
 
     found = read_status(connect_reader(settings), hotkey and hotkey.strip())
     if as_json:
         print(json.dumps(asdict(found)))
         return
     labels = RunFolder(settings.local_dir).labels() if settings.local_dir else {}
-    for line in status_lines(found, labels):
+    for line in _status_lines(found, labels):
         print(printable(line))
+
+
+def verify(
+    file: Annotated[
+        Path, Argument(help="A submission's folder, manifest or part, or a v5 parquet file.")
+    ],
+    model: Annotated[str, Option(help="The checkpoint's folder, or a Hugging Face model's name.")],
+    policy: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE", help="The checkpoint's manifest.json, or for parquet metadata.json."
+        ),
+    ] = None,
+    challenge: Annotated[
+        str, Option(metavar="HEX", help="Picks the positions that are checked.")
+    ] = "00",
+    as_json: Json = False,
+    device: Device = None,
+    config: Config = None,
+) -> None:
+    """Re-check a submission offline. Exits 1 if a check fails, 2 if it is unreadable."""
+    settings = load_settings(VerifySettings, config, device=device)
+    try:
+        randomness = bytes.fromhex(challenge.removeprefix("0x"))
+    except ValueError:
+        raise ConfigError("--challenge is not hex: give the challenge of a report") from None
+    from grail.ops.verify import verify_file
+
+    found = verify_file(file, model, policy, randomness, settings)
+    if as_json:
+        print(json.dumps(found))
+    else:
+        sys.stdout.writelines(f"{printable(line)}\n" for line in _verify_lines(found))
+    if found["failures"]:
+        raise typer.Exit(1)
 
 
 @app.command()
@@ -56,14 +94,12 @@ def export(
     settings = _or_last_run(
         load_settings(VerifySettings, config, local_dir=local_dir, device=device)
     )
-    from grail.cli.connect import connect_reader, open_feed
     from grail.model.language_model import LanguageModel
-    from grail.ops.export import export_groups
+    from grail.node.connect import connect_reader, open_feed
+    from grail.ops.export import export_groups, newest_sealed_windows
 
     subnet = connect_reader(settings)
-    constants, model = subnet.constants, LanguageModel(place(settings))
-    newest = constants.window_at(subnet.chain.finalized() - constants.audit_offset)
-    chosen = range(newest, 0, -constants.window_blocks)[:windows][::-1]
+    model, chosen = LanguageModel(settings.activate()), newest_sealed_windows(subnet, windows)
     counts = export_groups(subnet, open_feed(settings, subnet), model, chosen, groups, output)
     print(
         f"Wrote {counts['groups']} groups of {len(chosen) - counts['skipped']} windows. "
@@ -80,21 +116,71 @@ def report(
 ) -> None:
     """Write a run as one self-contained page of HTML."""
     settings = load_settings(VerifySettings, config, device=device)
-    from grail.cli.report import write_report
     from grail.localnet.plan import RunFolder
+    from grail.localnet.results import write_report
 
-    write_report(RunFolder(expand_home(directory).absolute()), place(settings), output)
+    write_report(RunFolder(expand_home(directory).absolute()), settings.activate(), output)
 
 
 def _or_last_run(settings: Settings) -> Settings:
-    """With no network named, the run that `make demo` last wrote here."""
+    """With no network named, choose the run that `make demo` last wrote here."""
     if settings.local_dir or settings.netuid:
         return settings
-    from grail.localnet.plan import PLAN_FILE
+    from grail.localnet.plan import RunFolder
 
-    runs = [plan.parent for plan in Path("runs").glob(f"*/{PLAN_FILE}")]
-    if not runs:
+    if not (run := RunFolder.last_written(Path("runs"))):
         raise ConfigError("no network to read: set NETUID, or pass --local-dir for a local one")
-    last = max(runs, key=lambda run: run.stat().st_mtime)
+    last = run.path
     print(printable(f"NETUID is not set, so this is the local network in {last}."), file=sys.stderr)
     return settings.model_copy(update={"local_dir": last.absolute()})
+
+
+def _status_lines(status: "Status", names: Mapping[str, str]) -> Iterator[str]:
+    reporting = sum(validator["last_report"] is not None for validator in status.validators)
+    agreement = f". They {_AGREEMENT[status.validators_agree]}" if reporting > 1 else ""
+    validators = f"Validators with reports: {reporting} of {len(status.validators)}{agreement}."
+    yield f"Block {status.block}, window {status.window}. {validators}"
+    for validator in status.validators:
+        if validator["problem"]:
+            yield f"Validator UID {validator['uid']} cannot be read: {validator['problem']}"
+    if not status.miners:
+        yield "No miner has sealed a window."
+    for miner in status.miners:
+        yield ""
+        yield " ".join(filter(None, (f"UID {miner.uid}", names.get(miner.hotkey), miner.hotkey)))
+        yield from (f"  {label:<9}{text}" for label, text in _miner_rows(miner))
+
+
+def _miner_rows(miner: "MinerStatus") -> Iterator[tuple[str, str]]:
+    yield "weight", f"{miner.expected_weight:.4g} expected, {miner.chain_weight:.4g} on chain"
+    yield "why", miner.explanation
+    last = "never" if miner.last_sealed is None else f"last for window {miner.last_sealed}"
+    yield "sealed", f"{miner.windows_sealed} of {miner.windows_judged} judged windows, {last}"
+    yield (
+        "audits",
+        f"{miner.accepted} accepted, {miner.rejected} rejected, {miner.undecided} undecided",
+    )
+    yield "to cap", f"{miner.to_cap:,.0f} rollouts a window"
+    for rejection in miner.rejections:
+        yield (
+            "rejected",
+            f"{rejection.count} times, last in window {rejection.window}: {rejection.message}",
+        )
+        yield "remedy", rejection.remedy
+    if miner.validators_agree is False:
+        yield "note", "Validators disagree on it: re-check a submission with grail verify."
+
+
+def _verify_lines(report: dict[str, Any]) -> Iterator[str]:
+    for failure in report["failures"]:
+        where = "" if failure["position"] is None else f", at token {failure['position']}"
+        yield f"group {failure['group']} slot {failure['slot']}: {failure['message']}{where}"
+        if failure["text"]:
+            yield f"    {failure['text']}"
+    yield f"{'check':<14}{'passed':>8}{'failed':>8}{'not run':>9}"
+    for check, count in report["checks"].items():
+        yield f"{check:<14}{count['passed']:>8}{count['failed']:>8}{count['skipped']:>9}"
+    for note in report["notes"]:
+        yield f"note: {note}"
+    failed = len({(failure["group"], failure["slot"]) for failure in report["failures"]})
+    yield f"{failed} of {report['rollouts']} rollouts failed a check."

@@ -1,11 +1,9 @@
 """Flags that several commands share."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from typer import Option
-
-Role = Literal["miner", "validator", "trainer"]
 
 Config = Annotated[Path | None, Option(metavar="FILE", help="A TOML file of settings.")]
 LocalDir = Annotated[Path | None, Option(metavar="DIR", help="The local network to join.")]
@@ -23,3 +21,7 @@ Drand = Annotated[
 Env = Annotated[str | None, Option(help="The environment to learn.")]
 Data = Annotated[str | None, Option(metavar="PATH", help="The environment's data.")]
 Output = Annotated[Path, Option("--output", "-o", help="What to write.")]
+EngineFlag = Annotated[str | None, Option("--engine", help="sglang, vllm or torch.")]
+EngineUrls = Annotated[
+    list[str] | None, Option("--engine-url", metavar="URL", help="A running server; repeatable.")
+]

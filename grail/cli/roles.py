@@ -1,5 +1,8 @@
 """`grail mine`, `grail validate` and `grail train`, and the commands that check their set-up."""
 
+import json
+from contextlib import closing
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -7,8 +10,6 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from grail.cli.durations import parse_duration
-from grail.cli.engine_options import EngineFlag, EngineUrls
 from grail.cli.options import (
     Cold,
     Config,
@@ -16,18 +17,20 @@ from grail.cli.options import (
     Device,
     Drand,
     DryRun,
+    EngineFlag,
+    EngineUrls,
     Env,
     Hot,
     Json,
     LocalDir,
     Model,
-    Role,
 )
-from grail.cli.settings import Settings
-from grail.cli.sources import load_settings, trace_settings
+from grail.cli.settings import Settings, describe_settings, load_settings
+from grail.node.config import Role
 from grail.protocol.errors import ConfigError
+from grail.rl.limits import Limits, parse_duration
 from grail.runtime.files import expand_home
-from grail.trainer.limits import Limits
+from grail.telemetry.logs import choose_log_outputs, printable
 
 app = typer.Typer()
 
@@ -59,9 +62,26 @@ def mine(
         pipeline_backend=engine,
         pipeline_url=engine_url or None,
     )
-    from grail.cli.miner import run_miner
+    from grail.generate.launch import EnginePlan
+    from grail.localnet.catalogue import cheat_name
+    from grail.localnet.cheats import MINERS
+    from grail.miner.miner import Miner
+    from grail.miner.prover_pool import ProverPool
+    from grail.node.lifecycle import open_node
 
-    run_miner(settings, cheat, dry_run)
+    kind = MINERS[cheat_name(cheat)] if cheat else Miner
+    if cheat:  # cheats alter their engine's weights, which would harm a shared server's others
+        settings = settings.model_copy(update={"pipeline_backend": "torch", "pipeline_url": ()})
+    plan = EnginePlan.of(settings, settings)  # before any network work
+    devices = plan.prover_devices(settings.miner_proof_workers)
+    # A dry run audits beside a prover, since the engine fills its own GPU.
+    with (
+        open_node(settings, "miner", dry_run, audit_device=devices[0]) as node,
+        closing(ProverPool(devices)) as provers,
+        closing(plan.open(node.state_dir)) as opened,
+    ):
+        safety_blocks = settings.miner_safety_blocks
+        kind(node.subnet, node.feed, opened, provers, node.events, safety_blocks).run()
 
 
 @app.command()
@@ -85,12 +105,14 @@ def validate(
         device=device,
         use_drand=drand,
     )
-    from grail.cli.node import open_node
+    from grail.node.lifecycle import open_node
 
-    with open_node(settings, "validator", dry_run, test_mode) as node:
-        from grail.cli.validator import open_validator
+    with open_node(settings, "validator", dry_run, test_mode, settings.validator_devices) as node:
+        from grail.validator.validator import open_validator
 
-        with open_validator(settings, node) as validator:
+        with open_validator(
+            node.subnet, node.feed, settings, settings, node.state_dir, node.events
+        ) as validator:
             validator.run()
 
 
@@ -149,15 +171,56 @@ def train(
     if not offline and (directory or seed is not None or engine or engine_url):
         raise ConfigError("--dir, --seed and --engine are for --offline: add that")
     limits = Limits(max_steps, parse_duration(must_save_by) if must_save_by else None)
-    from grail.cli import trainer
+    from grail.rl.workers import follow, is_follower
 
-    if trainer.is_follower():
-        trainer.follow(settings)
+    if is_follower():
+        follow(settings)
     elif offline:
         folder = expand_home(directory or "runs/offline").absolute()
-        trainer.run_offline(settings, limits, folder, seed or 0)
+        _train_offline(settings, limits, folder, seed or 0)
     else:
-        trainer.run_trainer(settings, limits, dry_run, test_mode)
+        _train_on_network(settings, limits, dry_run, test_mode)
+
+
+def _train_on_network(settings: Settings, limits: Limits, dry_run: bool, test_mode: bool) -> None:
+    from grail.node.lifecycle import open_node
+    from grail.trainer.node import run_trainer
+    from grail.trainer.run import Run
+
+    run = Run.of(settings)
+    settings.check()  # before any network work
+    with open_node(settings, "trainer", dry_run, test_mode) as node:
+        run_trainer(
+            node.subnet,
+            node.feed,
+            run,
+            config=settings,
+            device=settings,
+            limits=limits,
+            state_dir=node.state_dir,
+            events=node.events,
+            followed_hotkey=settings.trainer_hotkey,
+            dry_run=dry_run,
+        )
+
+
+def _train_offline(settings: Settings, limits: Limits, folder: Path, seed: int) -> None:
+    from grail.telemetry.sinks import open_events
+    from grail.trainer.offline import run_offline
+    from grail.trainer.run import Run
+
+    run = Run.of(settings)
+    choose_log_outputs(settings.log_format == "json", settings.log_file)
+    run_offline(
+        run,
+        config=settings,
+        device=settings,
+        engine=settings,
+        limits=limits,
+        folder=folder,
+        seed=seed,
+        open_events=partial(open_events, settings, "trainer", folder, False, lambda: True),
+    )
 
 
 @app.command()
@@ -172,10 +235,23 @@ def doctor(
     device: Device = None,
 ) -> None:
     """Check that a role can run here. Exits 1 if it cannot."""
-    from grail.cli.doctor import run_doctor
+    from grail.ops.doctor import Doctor, Finding
 
     flags = {"local_dir": local_dir, "wallet_cold": wallet, "wallet_hot": hotkey, "device": device}
-    if not run_doctor(partial(load_settings, Settings, config, **flags), role, offline, as_json):
+    try:
+        s = load_settings(Settings, config, **flags)
+        checks = Doctor(role, offline, node=s, engine=s, validator=s, run=s, train=s).findings()
+    except ConfigError as error:
+        checks = iter([Finding("settings", "failed", str(error))])
+    findings = []
+    for finding in checks:
+        findings.append(finding)
+        if not as_json:
+            print(f"{finding.status:<8}{finding.check:<14}{printable(finding.detail)}", flush=True)
+    healthy = all(finding.status != "failed" for finding in findings)
+    if as_json:
+        print(json.dumps({"role": role, "ok": healthy, "checks": list(map(asdict, findings))}))
+    if not healthy:
         raise typer.Exit(1)
 
 
@@ -190,7 +266,10 @@ def show_config(
     device: Device = None,
 ) -> None:
     """Print a role's settings and where each came from, with secrets masked."""
-    from grail.cli.config import print_config
-
     flags = {"local_dir": local_dir, "wallet_cold": wallet, "wallet_hot": hotkey, "device": device}
-    print_config(*trace_settings(Settings, config, **flags), role, as_json)
+    rows = describe_settings(role, config, **flags)
+    if as_json:
+        print(json.dumps(rows))
+        return
+    for name, row in rows.items():
+        print(printable(f"{name + '=' + row['value']:<60}  # {row['source']}"))

@@ -1,7 +1,6 @@
 """The run on screen: a live table on a terminal, plain lines anywhere else."""
 
 from collections import Counter
-from types import TracebackType
 from typing import Any, Self
 
 from rich import box
@@ -20,6 +19,8 @@ _FRAME_LINES = 6  # the table's heading and the status line
 
 
 class Display:
+    """Shows a run's progress. As a context manager, it owns the terminal's live table."""
+
     def __init__(self, console: Console) -> None:
         self._console = console
         self._windows: list[WindowView] = []
@@ -31,26 +32,24 @@ class Display:
             self._live.start()
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         if self._live.is_started:
             self._live.stop()
             if self._windows:
                 self._console.print(_window_table(self._windows))
 
     def say(self, text: str) -> None:
+        """Print a line."""
         self._console.print(Text(printable(text)), soft_wrap=True)
 
     def status(self, text: str) -> None:
+        """Say what is going on, on a terminal only."""
         if text != self._status:
             self._status = text
             self._redraw()
 
     def window(self, view: WindowView) -> None:
+        """Show a window that has been audited."""
         self._windows.append(view)
         if self._live.is_started:
             self._redraw()
@@ -61,6 +60,7 @@ class Display:
             self.say(f"  {node.label}: {verdict_words(view, node)}, weight {weight:.3g}")
 
     def summary(self, summary: dict[str, Any]) -> None:
+        """Print the miners' results, and what was learned."""
         table = _table("miner", "cheat", "accepted", "rejected", "weight", "why")
         for miner in summary["miners"]:
             why = miner["last_failure"] or ", ".join(miner["reasons"])
@@ -101,7 +101,7 @@ def _table(*columns: str) -> Table:
 
 
 def _add_row(table: Table, *cells: object) -> None:
-    """As `Text`, so that nothing in a cell is read as markup."""
+    """Add cells as `Text`, so that nothing in a cell is read as markup."""
     lines = (str("-" if cell in (None, "") else cell).split("\n") for cell in cells)
     table.add_row(*(Text("\n".join(map(printable, cell))) for cell in lines))
 
@@ -115,6 +115,7 @@ def _figures(view: WindowView) -> tuple[str, str, str]:
 
 
 def verdict_words(view: WindowView, node: Node) -> str:
+    """Describe a miner's audit in a few words."""
     audit = view.audits.get(node)
     if audit is None:
         return "nothing sealed"

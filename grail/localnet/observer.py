@@ -18,6 +18,8 @@ from grail.telemetry.events import Events
 
 @dataclass(frozen=True)
 class WindowView:
+    """One audited window of a run."""
+
     number: int  # from 1
     report: Report
     audits: dict[Node, MinerAudit]
@@ -28,6 +30,8 @@ class WindowView:
 
 
 class Observer:
+    """Reads a run, while it goes on or afterwards."""
+
     def __init__(self, folder: RunFolder, plan: Plan) -> None:
         self._folder = folder
         self._plan = plan
@@ -36,7 +40,7 @@ class Observer:
         self.addresses = {node: folder.hotkey(node).address for node in plan.nodes}
 
     def window(self, number: int) -> WindowView | None:
-        """None until the validator has published its report."""
+        """Read a window by its number, or return None if its report is not published yet."""
         window, validator = number * self._subnet.constants.window_blocks, self.addresses[VALIDATOR]
         try:
             report = read_report(local_store(self._folder.path, validator), validator, window)
@@ -68,13 +72,15 @@ class Observer:
         )
 
     def checkpoints(self) -> list[Published]:
-        """The announced ones, oldest first."""
+        """Return the announced checkpoints, oldest first."""
         return list(self._feed.own())[::-1]
 
     def fetch(self, published: Published) -> Checkpoint:
+        """Fetch an announced checkpoint into the run's cache."""
         return self._feed.fetch(self._feed.own().back_to(published.link))
 
     def miner_summary(self, node: Node, windows: list[WindowView]) -> dict[str, Any]:
+        """Return a miner's entry in the summary."""
         audits = [view.audits[node] for view in windows if node in view.audits]
         failures = [audit.failure for audit in audits if audit.failure]
         reasons = Counter(breach.check for audit in audits for breach in audit.breaches())

@@ -1,19 +1,26 @@
-"""Who takes part in a local network, and the folder that it lives in."""
+"""Who takes part in a local network, the folder that it lives in, and the rules of resuming."""
 
 import shutil
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
+from grail.envs.mix import Mix, data_by_env, parse_choices, read_mix
+from grail.envs.registry import open_env
+from grail.localnet.catalogue import DEFAULT_CHEATS, cheat_name
+from grail.model.files import resolve_model
 from grail.network.local.chain import Ledger
 from grail.network.local.network import LEDGER_FILE
 from grail.network.wallet import Hotkey, load_hotkey, write_hotkey
 from grail.protocol.errors import ConfigError
 from grail.protocol.hashing import tagged_hash
-from grail.protocol.schema import Count, Record, parse_json
+from grail.protocol.schema import Count, Record, describe, parse_json
+from grail.runtime.files import expand_home
+from grail.trainer.config import RunConfig
 
 PLAN_FILE = "localnet.json"
 SUMMARY_FILE = "summary.json"
@@ -21,12 +28,17 @@ REPORT_FILE = "report.html"
 WALLET = "localnet"
 MAX_MINERS = 32
 
+_DEFAULT_MINERS = 2
 _VALIDATOR_STAKE = 1000
 _REGISTERED_AT = 1
+# Settings that make the policy. Were they to change, "before" and "after" would not compare.
+_RECIPE_PREFIXES = ("gen_", "tolerance_", "proof", "thinking_mode", "trainer_max_length")
 
 
 @dataclass(frozen=True)
 class Node:
+    """One process of a local network."""
+
     name: str
     command: Literal["train", "validate", "mine"]
     cheat: str | None = None
@@ -61,13 +73,27 @@ class Plan(Record):
 
     @property
     def nodes(self) -> list[Node]:
-        """In UID order."""
+        """All nodes, in UID order."""
         return [TRAINER, VALIDATOR, *self.miner_nodes]
+
+    @property
+    def settings(self) -> dict[str, object]:
+        """The settings that the plan fixes, by field."""
+        fixed = {"train_model_id": self.model_folder, "env_id": self.env, "env_data": self.data}
+        return {**fixed, **self.recipe}
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The `--dir` of a local network."""
+
     path: Path
+
+    @classmethod
+    def last_written(cls, parent: Path) -> "RunFolder | None":
+        """Return the run in `parent` that changed last, if there is any."""
+        runs = [plan.parent for plan in parent.glob(f"*/{PLAN_FILE}")]
+        return cls(max(runs, key=lambda run: run.stat().st_mtime)) if runs else None
 
     @property
     def wallets(self) -> Path:
@@ -78,17 +104,20 @@ class RunFolder:
         return self.path / "cache"
 
     def state(self, node: Node) -> Path:
+        """Return the folder of a node's events, log and state."""
         return self.path / "nodes" / node.name
 
     def hotkey(self, node: Node) -> Hotkey:
+        """Load a node's hotkey."""
         return load_hotkey(self.wallets, WALLET, node.name)
 
     def labels(self) -> dict[str, str]:
-        """By address. A network that was not made by `grail localnet` has none."""
+        """Return the nodes' labels by address, or none if `grail localnet` did not make it."""
         plan = self.saved_plan() if (self.path / PLAN_FILE).exists() else None
         return {self.hotkey(node).address: node.label for node in plan.nodes} if plan else {}
 
     def saved_plan(self) -> Plan | None:
+        """Read the plan, if there is one. Refuse a folder that a new run would overwrite."""
         file = self.path / PLAN_FILE
         if file.exists():
             return parse_json(Plan, file.read_bytes(), str(file))
@@ -100,14 +129,15 @@ class RunFolder:
         return None
 
     def has_begun(self) -> bool:
-        """Until the nodes have started once, the plan may still change."""
+        """Return whether the nodes have started once. Until then, the plan may still change."""
         if not (self.path / LEDGER_FILE).exists():
             return False
         with closing(Ledger(self.path / LEDGER_FILE)) as ledger:
             return ledger.head() > _REGISTERED_AT
 
     def set_up(self, plan: Plan) -> Ledger:
-        final, draft = self.path / LEDGER_FILE, self.path / f"{LEDGER_FILE}.new"
+        """Open the run's chain. For a new run, first write its plan, keys and registrations."""
+        final, temporary = self.path / LEDGER_FILE, self.path / f"{LEDGER_FILE}.new"
         if self.has_begun():
             return Ledger(final)
         self.write(PLAN_FILE, plan.model_dump_json(indent=2))
@@ -117,18 +147,110 @@ class RunFolder:
 
         addresses = [self._write_hotkey(plan, node).address for node in plan.nodes]
         secret = tagged_hash("local-chain", plan.seed)
-        with closing(Ledger.create(draft, secret, owner=addresses[0])) as ledger:
+        with closing(Ledger.create(temporary, secret, owner=addresses[0])) as ledger:
             for uid, (node, address) in enumerate(zip(plan.nodes, addresses, strict=True)):
                 validates = node.command == "validate"
                 ledger.register(uid, address, stake=validates * _VALIDATOR_STAKE, permit=validates)
             ledger.advance(_REGISTERED_AT)
-        return Ledger(draft.rename(final))
+        return Ledger(temporary.rename(final))
 
     def _write_hotkey(self, plan: Plan, node: Node) -> Hotkey:
         seed = tagged_hash("local-key", plan.seed, node.name)
         return write_hotkey(self.wallets, WALLET, node.name, seed)
 
     def write(self, name: str, text: str) -> None:
-        draft = self.path / f"{name}.new"
-        draft.write_text(text + "\n", encoding="utf-8")
-        draft.replace(self.path / name)
+        """Replace one of the run's text files in one step."""
+        temporary = self.path / f"{name}.new"
+        temporary.write_text(text + "\n", encoding="utf-8")
+        temporary.replace(self.path / name)
+
+
+def plan_run(
+    folder: RunFolder,
+    config: RunConfig,
+    default_model: str,
+    seed: int | None,
+    miners: int | None,
+    cheats: Sequence[str] | None,
+) -> tuple[Plan, Mix]:
+    """Plan a new run, or check that the one in `folder` can resume. Also returns its data.
+
+    An argument is None where its flag was not given.
+    """
+    given = {
+        "seed": seed,
+        "env": _canonical_env(config.env_id) if "env_id" in config.model_fields_set else None,
+        "miners": miners,
+        "cheats": None if cheats is None else tuple(map(cheat_name, cheats)),
+        "model": _canonical_model(config.train_model_id) if config.train_model_id else None,
+    }
+    asked: dict[str, object] = {key: value for key, value in given.items() if value is not None}
+    saved = folder.saved_plan()
+    env = str(asked.get("env", saved.env if saved else config.env_id))
+    if config.env_data:
+        asked["data"] = _canonical_data(env, config.env_data)
+    elif saved and saved.env != env:
+        asked["data"] = None
+    recipe = {k: v for k, v in config.model_dump().items() if k.startswith(_RECIPE_PREFIXES)}
+    if saved and folder.has_begun():
+        asked |= {key: value for key, value in recipe.items() if key in config.model_fields_set}
+        return saved, _resume(folder, saved, asked, config)
+
+    defaults = {
+        "seed": 0,
+        "env": config.env_id,
+        "miners": _DEFAULT_MINERS,
+        "cheats": DEFAULT_CHEATS,
+        "model": default_model,
+    }
+    fields = (saved.model_dump() if saved else defaults) | asked
+    if not fields["miners"] and not fields["cheats"]:
+        raise ConfigError("a subnet needs a miner: raise --miners, or add a --cheat")
+    mix = _read_mix(env, str(fields["data"]) if fields.get("data") else None, folder, config)
+    fields |= {"recipe": recipe, "data_digests": tuple(mix.datasets)}
+    try:
+        source = resolve_model(str(fields["model"]))
+        return Plan.model_validate(fields | {"model_folder": str(source)}), mix
+    except ValidationError as error:
+        raise ConfigError(describe(error)) from None
+
+
+def _resume(folder: RunFolder, saved: Plan, asked: dict[str, object], config: RunConfig) -> Mix:
+    """Refuse what would change a run that has begun, and return its data."""
+    fixed = saved.model_dump() | saved.recipe
+    for key, value in asked.items():
+        if value != fixed.get(key, value):
+            raise ConfigError(
+                f"{folder.path} holds a run with {key} {fixed[key]!r}, not {value!r}: "
+                "leave that out to resume it, or use another --dir"
+            )
+    mix = _read_mix(saved.env, saved.data, folder, config)
+    if tuple(mix.datasets) != saved.data_digests:
+        raise ConfigError(
+            f"the data of the run in {folder.path} has changed: restore it, or use a new --dir"
+        )
+    return mix
+
+
+def _canonical_model(model: str) -> str:
+    folder = expand_home(model)
+    return str(folder.resolve()) if folder.is_dir() else model
+
+
+def _canonical_env(env: str) -> str:
+    return ",".join(map(str, parse_choices(env)))
+
+
+def _canonical_data(env: str, data: str) -> str:
+    """Make each file's path absolute, since nodes run in folders of their own."""
+    paths = {n: (s, expand_home(s)) for n, s in data_by_env(parse_choices(env), data).items()}
+    return ",".join(f"{n}={p.resolve() if p.exists() else s}" for n, (s, p) in paths.items())
+
+
+def _read_mix(env: str, data: str | None, folder: RunFolder, config: RunConfig) -> Mix:
+    """Read the data, and refuse whatever the trainer would, before any node starts."""
+    mix = read_mix(env, data)
+    mix.files()
+    for spec in mix.specs:
+        open_env(spec, config.thinking_mode, folder.path, mix.datasets).problem(0, "held_out")
+    return mix

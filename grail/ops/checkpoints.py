@@ -1,17 +1,35 @@
-"""What an operator does with published checkpoints."""
+"""What an operator does with checkpoints and their deltas."""
 
 import shutil
 from pathlib import Path
 
+from grail.checkpoint.delta import diff, patch
 from grail.checkpoint.feed import Checkpoint, CheckpointFeed, published_for
 from grail.checkpoint.manifest import CheckpointManifest, Lineage
 from grail.checkpoint.publish import Parent, Snapshot, publish_checkpoint
 from grail.network.subnet import Subnet
 from grail.protocol.errors import ConfigError, MissingObjectError
+from grail.public_network.checkpoints import DELTA_MAGIC, patch_public
 from grail.runtime.files import staged
 
 
+def list_published(lineage: Lineage) -> list[dict[str, object]]:
+    """Describe each checkpoint, oldest first."""
+    return [
+        {
+            "window": published.link.window,
+            "step": published.manifest.step,
+            "kind": "anchor" if published.manifest.is_anchor else "delta",
+            "bytes": published.manifest.download_size,
+            "run": published.manifest.policy.run_id,
+            "weights_hash": published.manifest.weights_hash,
+        }
+        for published in reversed(list(lineage))
+    ]
+
+
 def fetch_window(feed: CheckpointFeed, lineage: Lineage, window: int | None) -> Checkpoint:
+    """Fetch the checkpoint of a window, or the newest."""
     if window is not None:
         lineage = lineage.back_to(published_for(lineage, window).link)
     try:
@@ -24,8 +42,9 @@ def fetch_window(feed: CheckpointFeed, lineage: Lineage, window: int | None) -> 
 
 
 def export(checkpoint: Checkpoint, target: Path) -> None:
-    with staged(target) as draft:
-        shutil.copytree(checkpoint.folder, draft)
+    """Copy a checkpoint out as a Hugging Face folder."""
+    with staged(target) as temporary:
+        shutil.copytree(checkpoint.folder, temporary)
 
 
 def rollback(subnet: Subnet, feed: CheckpointFeed, window: int) -> CheckpointManifest:
@@ -44,3 +63,30 @@ def rollback(subnet: Subnet, feed: CheckpointFeed, window: int) -> CheckpointMan
         earlier.folder, manifest.policy, manifest.step, newest.manifest.trained_through
     )
     return publish_checkpoint(subnet, snapshot, parent).manifest
+
+
+def write_delta(base: Path, new: Path, output: Path) -> None:
+    """Write the delta that turns `base` into `new`."""
+    _require_distinct(output, base, new)
+    diff(base, new, output)
+
+
+def apply_delta(base: Path, delta: Path, output: Path) -> None:
+    """Apply a delta of ours, or of the public network's."""
+    _require_distinct(output, base, delta)
+    with delta.open("rb") as file:
+        is_public = file.read(len(DELTA_MAGIC)) == DELTA_MAGIC
+    if is_public:
+        patch_public(base, delta, output)
+    else:
+        patch(base, delta, output)
+
+
+def _require_distinct(output: Path, *inputs: Path) -> None:
+    target = output.resolve()
+    for path in inputs:
+        replaces_part = target.parent == path.resolve() and target.exists()
+        if target == path.resolve() or (
+            replaces_part and target.suffix in (".safetensors", ".json")
+        ):
+            raise ConfigError(f"the output would overwrite {path}: name another")

@@ -1,8 +1,9 @@
-"""Verified groups as a Parquet data set, a row for each rollout."""
+"""Sealed groups, verified here, and their export as a Parquet data set."""
 
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,18 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from grail.checkpoint.feed import CheckpointFeed
+from grail.envs.task import Task
 from grail.model.language_model import LanguageModel
 from grail.network.subnet import Subnet
-from grail.ops.sealed import Sealed, sealed_groups
-from grail.protocol.errors import ConfigError, GrailError
+from grail.proof.base import raw_logprobs
+from grail.protocol.episode import Group
+from grail.protocol.errors import ConfigError, GrailError, MalformedError, OutageError
+from grail.protocol.seeds import Assignment
+from grail.protocol.verdict import Outcome
 from grail.runtime.files import staged
+from grail.submissions.reader import Submission
+from grail.verifier import Verification, Verifier
+from grail.window import WindowContext
 
 SCHEMA = pa.schema(
     {
@@ -38,6 +46,46 @@ _ROWS_AT_ONCE = 1024
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True, eq=False)
+class SealedGroup:
+    """A miner's sealed group, with our own results for its first slots."""
+
+    task: Task
+    assignment: Assignment
+    group: Group
+    results: list[Verification]
+
+
+def sealed_groups(
+    subnet: Subnet,
+    feed: CheckpointFeed,
+    model: LanguageModel,
+    window: int,
+    groups: int | None = None,
+    slots: int | None = None,
+) -> Iterator[SealedGroup]:
+    """Verify the first `groups` of each miner. What cannot be read is left out, with a warning."""
+    context = WindowContext.open(subnet, feed, window)
+    verifier, challenge = Verifier.load(model, context), subnet.challenge_randomness(window)
+    for hotkey, record in sorted(subnet.sealed_miners(window).items()):
+        try:
+            submission = Submission.open(subnet.store, hotkey, record, context)
+            for number in range(submission.credited_groups)[:groups]:
+                group = submission.group(number)
+                chosen = range(len(group.episodes))[:slots]
+                results = verifier.verify(submission.assignment, group, chosen, challenge)
+                yield SealedGroup(context.task, submission.assignment, group, results)
+        except (MalformedError, OutageError) as error:
+            log.warning("leaving out %s in window %d: %s", hotkey, window, error)
+
+
+def newest_sealed_windows(subnet: Subnet, count: int) -> range:
+    """Return the last `count` windows whose challenge is known, oldest first."""
+    constants = subnet.constants
+    newest = constants.window_at(subnet.chain.finalized() - constants.audit_offset)
+    return range(newest, 0, -constants.window_blocks)[:count][::-1]
+
+
 def export_groups(
     subnet: Subnet,
     feed: CheckpointFeed,
@@ -46,16 +94,20 @@ def export_groups(
     groups: int | None,
     target: Path,
 ) -> Counter[str]:
-    """Counts the `groups` written, those `rejected`, and the windows `skipped`."""
+    """Write a row for each episode of the groups that verify.
+
+    Returns the counts of `groups` written, of those `rejected`, and of windows `skipped`.
+    """
     counts: Counter[str] = Counter()
     rows: list[dict[str, Any]] = []
-    with staged(target) as draft, pq.ParquetWriter(draft, SCHEMA, compression="zstd") as writer:
+    with (
+        staged(target) as temporary,
+        pq.ParquetWriter(temporary, SCHEMA, compression="zstd") as writer,
+    ):
         for window in windows:
             try:
                 for sealed in sealed_groups(subnet, feed, model, window, groups):
-                    is_whole = not any(
-                        result.breaches or result.is_ungraded for result in sealed.results
-                    )
+                    is_whole = all(r.verdict.outcome == Outcome.ACCEPTED for r in sealed.results)
                     counts["groups" if is_whole else "rejected"] += 1
                     rows += _rows(sealed) if is_whole else ()
                     if len(rows) >= _ROWS_AT_ONCE:
@@ -70,22 +122,23 @@ def export_groups(
     return counts
 
 
-def _rows(sealed: Sealed) -> Iterator[dict[str, Any]]:
-    task, assignment, group = sealed.verifier.task, sealed.submission.assignment, sealed.group
+def _rows(sealed: SealedGroup) -> Iterator[dict[str, Any]]:
+    task, assignment, group = sealed.task, sealed.assignment, sealed.group
+    prompt = group.calls[0].prompt
     shared = {
         "window": assignment.window,
         "hotkey": assignment.hotkey,
         "group": group.number,
         "checkpoint": assignment.checkpoint,
         "env": task.assigned_prompt(assignment, group.number).env,
-        "prompt": task.tokenizer.spell(group.prompt.tolist()),
-        "prompt_tokens": group.prompt,
+        "prompt": task.tokenizer.spell(prompt.tolist()),
+        "prompt_tokens": prompt,
     }
-    for slot, (rollout, result) in enumerate(zip(group.rollouts, sealed.results, strict=True)):
+    for slot, (call, result) in enumerate(zip(group.calls, sealed.results, strict=True)):
         yield shared | {
             "slot": slot,
-            "completion": task.tokenizer.decode(rollout.tokens.tolist()),
-            "completion_tokens": rollout.tokens,
-            "logprobs": result.scores.logprobs if result.scores else None,
-            "reward": result.reward,
+            "completion": task.tokenizer.decode(call.completion.tolist()),
+            "completion_tokens": call.completion,
+            "logprobs": raw_logprobs(result.scores) if result.scores else None,
+            "reward": result.verdict.reward,
         }

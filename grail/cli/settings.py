@@ -1,4 +1,7 @@
-"""Reads the settings once: flag, then environment, then `.env`, then TOML."""
+"""Every setting, read once: from flags, then the environment, then `.env`, then TOML.
+
+`threads` in TOML is `GRAIL_THREADS` in the environment or `.env`.
+"""
 
 import codecs
 import difflib
@@ -8,14 +11,70 @@ import os
 import tomllib
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from dotenv.parser import parse_stream
-from pydantic import ValidationError
+from pydantic import Field, SecretStr, ValidationError
 
-from grail.cli.settings import Settings
-from grail.config import variable_name
+from grail.config import Config, DeviceName, variable_name
+from grail.miner.config import MinerConfig
+from grail.node.config import NodeConfig, Role
+from grail.protocol.constants import MAINNET
 from grail.protocol.errors import ConfigError
+from grail.rl.config import TrainConfig
+from grail.trainer.config import RunConfig
+from grail.validator.config import ValidatorConfig
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class Settings(NodeConfig, MinerConfig, ValidatorConfig, RunConfig, TrainConfig):
+    """All components' configs in one, which can be passed wherever one of them is wanted."""
+
+    # A node only warns, so that a leftover variable does not keep it from restarting.
+    REFUSES_UNKNOWN_VARIABLES: ClassVar[bool] = False
+
+
+class LocalnetSettings(Settings):
+    """Defaults under which a small model learns within minutes on a CPU."""
+
+    REFUSES_UNKNOWN_VARIABLES = True
+
+    device: DeviceName = "cpu"
+    gen_max_tokens: int = Field(16, ge=1, le=MAINNET.token_cap)
+    gen_temperature: float = Field(1, ge=0.01, le=2)
+    trainer_lr: float = Field(4e-5, gt=0, le=1)
+    trainer_warmup_steps: int = Field(0, ge=0)
+    trainer_micro_batch_tokens: int = Field(300, ge=1, le=2**20)
+    trainer_save_steps: int = Field(0, ge=0)
+    trainer_eval_windows: int = Field(0, ge=0)
+    trainer_keep_checkpoints: int = Field(4, ge=4)
+
+
+class VerifySettings(Settings):
+    """Defaults of the tools that load a model to inspect something, and need no GPU."""
+
+    device: DeviceName = "cpu"
+
+
+class CalibrateSettings(Settings):
+    """Defaults of `grail calibrate`."""
+
+    env_id: str = "open_ended"
+    gen_max_tokens: int = Field(256, ge=1, le=MAINNET.token_cap)
+
+
+class BenchSettings(Settings):
+    """Defaults of `grail bench`."""
+
+    device: DeviceName = "cpu"
+    train_model_id: str | None = DEFAULT_MODEL
+    env_id: str = "open_ended"
+    gen_max_tokens: int = Field(16, ge=1, le=MAINNET.token_cap)
+    gen_temperature: float = Field(1, ge=0.01, le=2)
+    trainer_lr: float = Field(1e-5, gt=0, le=1)
+    trainer_warmup_steps: int = Field(0, ge=0)
+
 
 _MAX_FILE_BYTES = 1 << 20
 _DOTENV = Path(".env")
@@ -25,6 +84,13 @@ _FIELDS |= {
     "GRAIL_GRPO_VARIANT": "trainer_objective",
     "GRAIL_TRAINER_TOTAL_WINDOWS": "trainer_total_steps",
 }
+_ROLE_CONFIGS: dict[type[Config], Role] = {
+    MinerConfig: "miner",
+    ValidatorConfig: "validator",
+    RunConfig: "trainer",
+    TrainConfig: "trainer",
+}
+_MASK = "********"
 
 _Settings = TypeVar("_Settings", bound=Settings)
 
@@ -32,14 +98,39 @@ log = logging.getLogger(__name__)
 
 
 def load_settings(kind: type[_Settings], config: Path | None, **flags: object) -> _Settings:
-    """`flags` are by field name, and None where the flag was not given."""
-    return trace_settings(kind, config, **flags)[0]
+    """Read the settings. `flags` are by field name, and None where the flag was not given."""
+    return _load(kind, config, flags)[0]
 
 
-def trace_settings(
-    kind: type[_Settings], config: Path | None, **flags: object
+def describe_settings(
+    role: Role, config: Path | None, **flags: object
+) -> dict[str, dict[str, str]]:
+    """Return the value and the source of a role's settings, by variable, with secrets masked."""
+    settings, origins = _load(Settings, config, flags)
+    others = {
+        f for kind, owner in _ROLE_CONFIGS.items() if owner != role for f in kind.model_fields
+    }
+    return {
+        variable_name(field): {
+            "value": _shown(getattr(settings, field)),
+            "source": origins.get(field, "by default"),
+        }
+        for field in sorted(Settings.model_fields.keys() - others, key=variable_name)
+    }
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, tuple):
+        return ",".join(map(_shown, value))
+    if isinstance(value, SecretStr):
+        return _MASK
+    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _load(
+    kind: type[_Settings], config: Path | None, flags: Mapping[str, object]
 ) -> tuple[_Settings, dict[str, str]]:
-    """Also where each field that has no default value got its own."""
+    """Return the settings, and the source of each field that was given a value."""
     sources = [
         (f"in {config}", _toml(config) if config else {}),
         ("in .env", _variables(kind, _dotenv(_DOTENV) if _DOTENV.is_file() else {})),

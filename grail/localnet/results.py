@@ -1,28 +1,82 @@
-"""The page of a local network's run."""
+"""What a finished run leaves: its summary, with the final evaluation, and its page.
 
+This imports torch. Import it once the nodes have ended, to add nothing to their peak memory.
+"""
+
+import json
+import shutil
 import tempfile
+from contextlib import closing
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from grail.checkpoint.cache import CheckpointCache
-from grail.checkpoint.feed import CheckpointFeed
+from grail.checkpoint.feed import Checkpoint, CheckpointFeed
+from grail.envs.mix import Mix
+from grail.envs.task import Task
+from grail.generate.evaluate import evaluate
+from grail.generate.torch_engine import TorchEngine
 from grail.localnet.display import verdict_words
 from grail.localnet.observer import Observer, WindowView
-from grail.localnet.plan import SUMMARY_FILE, TRAINER, VALIDATOR, Node, RunFolder
-from grail.model.device import Placement
+from grail.localnet.plan import SUMMARY_FILE, TRAINER, VALIDATOR, Node, Plan, RunFolder
+from grail.model.device import DeviceConfig
 from grail.model.files import read_json
 from grail.model.language_model import LanguageModel
 from grail.network.local.network import connect_local
-from grail.ops.report.page import Page, ShownGroup
-from grail.ops.sealed import sealed_groups
+from grail.ops.export import sealed_groups
+from grail.ops.report import Page, ShownGroup
 from grail.protocol.errors import ConfigError
 from grail.runtime.files import staged
 from grail.telemetry.events import Events
 
+_EVAL_PROBLEMS = 32
+_EVAL_SAMPLES = 8
+_EVAL_BATCH_GROUPS = 16
 _SHOWN_SLOTS = 4
 
 
-def write_report(folder: RunFolder, placement: Placement, target: Path) -> None:
+def write_summary(
+    folder: RunFolder, plan: Plan, views: list[WindowView], mix: Mix, device: DeviceConfig
+) -> dict[str, Any]:
+    """Evaluate the first and the last checkpoint, write the summary, and clear the run's caches."""
+    observer = Observer(folder, plan)
+    checkpoints = observer.checkpoints()
+    before, after = (_evaluate(observer.fetch(checkpoints[n]), mix, device) for n in (0, -1))
+    summary = {
+        "format": 1,
+        "seed": plan.seed,
+        "model": plan.model,
+        "env": plan.env,
+        "windows": len(views),
+        "miners": [observer.miner_summary(n, views) for n in plan.miner_nodes],
+        "checkpoints": [
+            {
+                "window": m.window,
+                "step": m.step,
+                "bytes": m.download_size,
+                "full_bytes": m.size,
+                "weights_hash": m.weights_hash,
+            }
+            for m in (published.manifest for published in checkpoints)
+        ],
+        "eval": {"before": before, "after": after},
+    }
+    folder.write(SUMMARY_FILE, json.dumps(summary, indent=2))
+    for scratch in (folder.cache, folder.state(TRAINER) / "outgoing"):
+        shutil.rmtree(scratch)
+    return summary
+
+
+def _evaluate(checkpoint: Checkpoint, mix: Mix, device: DeviceConfig) -> float:
+    task = Task.open(checkpoint.manifest.policy, checkpoint.folder, mix.datasets)
+    with closing(TorchEngine(LanguageModel(device), _EVAL_BATCH_GROUPS)) as engine:
+        engine.load(checkpoint.folder)
+        return evaluate(engine, task, _EVAL_PROBLEMS, _EVAL_SAMPLES).mean_reward
+
+
+def write_report(folder: RunFolder, device: DeviceConfig, target: Path) -> None:
+    """Write a finished run's page, with a group of each miner that is verified here."""
     plan = folder.saved_plan() if (folder.path / SUMMARY_FILE).exists() else None
     if plan is None:
         raise ConfigError(
@@ -38,12 +92,12 @@ def write_report(folder: RunFolder, placement: Placement, target: Path) -> None:
     with tempfile.TemporaryDirectory(prefix=".grail-", dir=folder.path) as scratch:
         feed = CheckpointFeed(subnet, CheckpointCache(Path(scratch)))
         sealed = sealed_groups(
-            subnet, feed, LanguageModel(placement), views[-1].report.window, 1, _SHOWN_SLOTS
+            subnet, feed, LanguageModel(device), views[-1].report.window, 1, _SHOWN_SLOTS
         )
         groups = [
-            ShownGroup.of(labels[s.submission.assignment.hotkey], s)
+            ShownGroup.of(labels[s.assignment.hotkey], s)
             for s in sealed
-            if s.submission.assignment.hotkey in labels
+            if s.assignment.hotkey in labels
         ]
 
     def events(nodes: list[Node], name: str) -> list[dict[str, float]]:
@@ -82,8 +136,8 @@ def write_report(folder: RunFolder, placement: Placement, target: Path) -> None:
         },
         groups=sorted(groups, key=lambda group: group.miner),
     )
-    with staged(target) as draft:
-        draft.write_text(page.html(), encoding="utf-8")
+    with staged(target) as temporary:
+        temporary.write_text(page.html(), encoding="utf-8")
 
 
 def _kind(view: WindowView, node: Node) -> str:

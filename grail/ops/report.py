@@ -1,9 +1,16 @@
-"""Line charts as SVG, which need no script."""
+"""A run as one page of HTML, with charts as SVG, which need no script."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from html import escape
+from importlib.resources import files
+from typing import Any
 
+import jinja2
+from markupsafe import Markup
+
+from grail.ops.export import SealedGroup
 from grail.telemetry.logs import printable
 
 Points = Sequence[tuple[float, float]]
@@ -15,8 +22,74 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 46, 12, 12, 36
 _LEGEND_LINE, _LETTER = 18, 6.6
 
 
+@dataclass(frozen=True)
+class ShownRollout:
+    """An episode as the page shows it."""
+
+    tokens: list[tuple[str, float]]  # each one's text, and its margin as a share of the limit
+    verdict: str
+    reward: float | None
+
+
+@dataclass(frozen=True)
+class ShownGroup:
+    """A miner's group as the page shows it."""
+
+    miner: str
+    window: int
+    question: str
+    rollouts: list[ShownRollout]
+
+    @classmethod
+    def of(cls, miner: str, sealed: SealedGroup) -> "ShownGroup":
+        """Spell out a group's verified episodes."""
+        task, assignment = sealed.task, sealed.assignment
+        limit, rollouts = task.policy.tolerances.margin_limit(task.policy.sampling), []
+        for call, result in zip(sealed.group.calls, sealed.results, strict=False):
+            ids, breaches = call.completion.tolist(), result.verdict.breaches
+            margins = result.scores.margins if result.scores else None
+            shares = [0.0] * len(ids) if margins is None else (margins / limit).tolist()
+            tokens = list(zip(task.tokenizer.pieces(ids), shares, strict=True))
+            verdict = str(breaches[0]) if breaches else "accepted"
+            rollouts.append(ShownRollout(tokens, verdict, result.verdict.reward))
+        messages = task.assigned_prompt(assignment, sealed.group.number).problem.messages
+        return cls(miner, assignment.window, messages[-1]["content"], rollouts)
+
+
+@dataclass(frozen=True)
+class Page:
+    """All that the page shows."""
+
+    summary: Mapping[str, Any]  # of summary.json
+    rewards: Mapping[str, Points]
+    weights: Mapping[str, Points]
+    verdicts: Mapping[str, Sequence[tuple[int, str, str]]]  # by miner: window, kind, words
+    megabytes: Mapping[str, Points]
+    seconds: Mapping[str, float]  # by stage, in a window
+    groups: Sequence[ShownGroup]
+
+    def html(self) -> str:
+        """Render the page. Jinja escapes all of it but our own charts."""
+        environment = jinja2.Environment(
+            autoescape=True, undefined=jinja2.StrictUndefined, finalize=_as_text
+        )
+        template = environment.from_string(
+            files(__package__).joinpath("report.html").read_text("utf-8")
+        )
+        return template.render(
+            vars(self), chart=lambda series: Markup(line_chart(series, "window"))
+        )
+
+
+def _as_text(value: object) -> object:
+    """Replace control characters and right-to-left marks, which escaping leaves in."""
+    if isinstance(value, str) and not isinstance(value, Markup):
+        return "\n".join(map(printable, value.split("\n")))
+    return value
+
+
 def line_chart(series: Mapping[str, Points], x_label: str) -> str:
-    """The vertical axis includes 0. Later lines are dashed, so that equal ones both show."""
+    """Draw lines on a vertical axis that includes 0. Every second is dashed, so equal ones show."""
     xs, ys = ([p[axis] for points in series.values() for p in points] or [0] for axis in (0, 1))
     x_ticks, y_ticks = _ticks(min(xs), max(xs), whole=True), _ticks(min(0, *ys), max(ys))
     low, high = min(xs), max(max(xs), min(xs) + 1)
@@ -69,7 +142,7 @@ def _legend_places(names: Sequence[str]) -> Iterator[tuple[float, float]]:
 
 
 def _ticks(low: float, high: float, whole: bool = False) -> list[float]:
-    """Round numbers that span the range in at most about seven steps."""
+    """Return round numbers that span the range in at most about seven steps."""
     span = high - low or 1
     unit = 10 ** math.floor(math.log10(span / 6))
     step = max(whole, next(unit * n for n in (1, 2, 5, 10) if span / (unit * n) <= 6))

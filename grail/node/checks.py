@@ -1,4 +1,7 @@
-"""What `grail doctor` checks. Each returns what it found, or raises an error with the remedy."""
+"""A node's start-up checks, which `grail doctor` runs too.
+
+Each returns what it found, or raises an error that gives the remedy.
+"""
 
 import shutil
 import tempfile
@@ -6,10 +9,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from grail.checkpoint.feed import CheckpointFeed, NoCheckpointError
-from grail.envs.registry import require_gradable
 from grail.network.live.chain import LiveChain
 from grail.network.subnet import Subnet
+from grail.node.config import Role
 from grail.protocol.commitment import SealKind
 from grail.protocol.errors import ConfigError, OutageError
 
@@ -20,22 +22,8 @@ _MIN_FREE_BYTES = 1 << 30
 _CHECKPOINTS_ON_DISK = {"miner": 6, "validator": 6, "trainer": 9}
 
 
-def devices(names: list[str]) -> str:
-    if set(names) == {"cpu"}:
-        return "cpu, as asked for"
-    import torch
-
-    count = torch.cuda.device_count()
-    for name in names:
-        if name != "cpu" and (torch.device(name).index or 0) >= count:
-            raise ConfigError(
-                f"device {name} is not available ({count} CUDA devices found): "
-                "choose another, or pass --device cpu"
-            )
-    return ", ".join(torch.cuda.get_device_name(index) for index in range(count))
-
-
-def disk(folder: Path, role: str, checkpoint_bytes: int = 0) -> str:
+def disk(folder: Path, role: Role, checkpoint_bytes: int = 0) -> str:
+    """Check that the cache is writable, with room for a role's checkpoints of this size."""
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     try:
         tempfile.TemporaryFile(dir=existing).close()
@@ -58,6 +46,7 @@ def disk(folder: Path, role: str, checkpoint_bytes: int = 0) -> str:
 
 
 def chain(subnet: Subnet) -> str:
+    """Check that the chain answers, has the subnet, and finalizes its blocks."""
     try:
         head, finalized = subnet.chain.head(), subnet.chain.finalized()
         neurons = subnet.chain.metagraph(finalized).neurons
@@ -71,7 +60,7 @@ def chain(subnet: Subnet) -> str:
 
 
 def clock(subnet: Subnet) -> str:
-    """Commit-reveal picks its round by the local clock, and the store checks it too."""
+    """Check this host's clock. Commit-reveal picks its round by it, and the store checks it too."""
     if not isinstance(subnet.chain, LiveChain):
         return "a local network has its own"
     skew = time.time() - subnet.chain.timestamp()
@@ -84,10 +73,12 @@ def clock(subnet: Subnet) -> str:
 
 
 def registration(subnet: Subnet) -> str:
+    """Check that the hotkey has a UID."""
     return f"UID {subnet.require_registration().uid}"
 
 
 def permit(subnet: Subnet) -> str:
+    """Check that the hotkey may set weights."""
     if not subnet.require_registration().validator_permit:
         raise ConfigError(
             f"hotkey {subnet.hotkey.address} has no validator permit, so it cannot set weights: "
@@ -96,8 +87,8 @@ def permit(subnet: Subnet) -> str:
     return "held"
 
 
-def record(subnet: Subnet, role: str) -> str:
-    """A hotkey has one record, and a trainer's is what the whole subnet runs on."""
+def record(subnet: Subnet, role: Role) -> str:
+    """Check that the role would not replace a trainer's record, which the subnet runs on."""
     own = subnet.own_commitment()
     if own and own.seal and own.seal.kind == SealKind.CHECKPOINT:
         if role == "miner":
@@ -114,37 +105,9 @@ def record(subnet: Subnet, role: str) -> str:
 
 
 def bucket_keys(subnet: Subnet) -> str:
+    """Check that the write keys can write, and that the published ones cannot."""
     try:
         account = subnet.store.credentials.account
     except OutageError as error:
         raise OutageError(f"{error}: check R2_ACCOUNT_ID and R2_ENDPOINT_URL") from None
     return f"bucket {account} is writable, and its published keys can only read"
-
-
-def beacon(subnet: Subnet) -> str:
-    if not subnet.constants.uses_beacon:
-        return "not used, as asked for"
-    block = subnet.chain.wait_for(subnet.chain.finalized())
-    subnet.pulse(block.timestamp)
-    return f"verified the round of block {block.number}"
-
-
-def checkpoint(subnet: Subnet, feed: CheckpointFeed, role: str) -> tuple[str, int]:
-    """Also its size. Only the manifest is fetched."""
-    try:
-        manifest = next(iter(feed.as_of(subnet.chain.finalized()))).manifest
-    except NoCheckpointError as error:
-        if role == "trainer":
-            return "none yet", 0
-        raise ConfigError(f"{error}: wait for one, or set GRAIL_TRAINER_HOTKEY") from None
-    except OutageError as error:
-        raise OutageError(f"{error}: check R2_ENDPOINT_URL, or tell the trainer") from None
-    if manifest.preset != subnet.constants.preset:
-        raise ConfigError(
-            f"the trainer runs preset {manifest.preset}, and this node {subnet.constants.preset}: "
-            "match GRAIL_PRESET and --no-drand to the trainer's"
-        )
-    for env in manifest.policy.envs:
-        require_gradable(env)
-    size, envs = manifest.size, ", ".join(env.id for env in manifest.policy.envs)
-    return f"step {manifest.step} on {envs}, {size / 1e6:,.1f} MB", size

@@ -1,15 +1,19 @@
-"""Settings of every role, and of the validator."""
+"""The settings that every role has."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
-from grail.cli.settings.network import NetworkSettings
-from grail.config import AnyCase, Config, DeviceName, Folder, Listed, setting
+from grail.config import Folder, setting
+from grail.model.device import DeviceConfig
+from grail.network.config import NetworkConfig
 from grail.protocol.schema import Address
+from grail.telemetry.config import TelemetryConfig
+
+Role = Literal["miner", "validator", "trainer"]
 
 
-class NodeSettings(NetworkSettings):
-    """Every role"""
+class NodeConfig(TelemetryConfig, DeviceConfig, NetworkConfig):
+    """A node's wallet and folders, beside its network, device and telemetry."""
 
     local_dir: Folder | None = setting(None, "A local network to join. It outranks the live one")
     wallet_path: Folder = setting(Path("~/.bittensor/wallets"), "Where wallets are")
@@ -27,18 +31,7 @@ class NodeSettings(NetworkSettings):
     prune: bool | None = setting(
         None, "Delete old submissions and reports. By default, except on a local network"
     )
-    device: DeviceName = setting("cuda", "`cpu`, `cuda` or `cuda:N`. A missing GPU is an error")
-    dtype: Annotated[Literal["auto", "bfloat16", "float32"], AnyCase] = setting(
-        "auto", "`bfloat16` or `float32`. `auto` is bfloat16, except on a CPU without it"
-    )
-    threads: int | None = setting(
-        None, "CPU threads per process. `grail localnet` shares the cores out", ge=1, le=1024
-    )
 
-
-class ValidatorSettings(Config):
-    """Validator"""
-
-    validator_devices: Annotated[tuple[DeviceName, ...], Listed] = setting(
-        (), "A list. Each holds a copy of the model. By default, all GPUs for the device `cuda`"
-    )
+    @property
+    def is_mainnet(self) -> bool:
+        return not self.local_dir and self.network in ("finney", "archive")

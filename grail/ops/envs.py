@@ -1,0 +1,63 @@
+"""Lists the installed environments, and grades a file of answers outside any run."""
+
+import re
+from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from grail.envs.base import Environment, Grade, RowEnvironment
+from grail.envs.data.hub import Hub
+from grail.envs.data.tables import Columns, Fields, read_table
+from grail.envs.registry import find_env
+from grail.envs.sandbox.pool import usable_cores
+from grail.protocol.errors import ConfigError
+
+_ANSWERS = Columns({"index": ("index",), "completion": ("completion",)})
+_SEEDS = 2**63
+
+
+def describe_env(env_id: str) -> dict[str, Any]:
+    """Return an environment's version, variants, summary and default data."""
+    entry: dict[str, Any] = {"id": env_id, "version": None, "variants": [], "data": None}
+    try:
+        if kind := find_env(env_id):
+            summary = (kind.__doc__ or "No description.").strip().partition("\n")[0]
+            entry |= {"version": kind.version, "variants": kind.variants, "summary": summary}
+        if kind and issubclass(kind, RowEnvironment):
+            data = kind.default_data(next(iter(kind.variants), None))
+            entry["data"] = data.name if isinstance(data, Hub) else None
+    except ConfigError as error:  # one that cannot be used must not hide the others
+        entry["summary"] = f"Unavailable: {error}"
+    return entry
+
+
+def grade_answers(env: Environment, file: Path) -> Generator[tuple[int, Grade], None, None]:
+    """Yield each answer's row and grade, in the file's order. The whole file is checked first."""
+    answers = [_read_answer(fields, env) for fields in read_table(file, _ANSWERS)]
+    if not answers:
+        raise ConfigError(
+            f'{file} has no answers: write lines like {{"index": 0, "completion": ""}}'
+        )
+    env.start()
+
+    def graded(answer: tuple[int, str]) -> tuple[int, Grade]:
+        index, completion = answer
+        return index, env.grade(env.problem(index, "train"), completion)
+
+    threads = ThreadPoolExecutor(usable_cores() if env.uses_workers else 1)
+    try:
+        yield from threads.map(graded, answers)
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _read_answer(fields: Fields, env: Environment) -> tuple[int, str]:
+    size = env.size("train") or _SEEDS
+    try:
+        index = fields.text("index").strip().removesuffix(".0")
+        if not re.fullmatch(r"[0-9]{1,19}", index) or int(index) >= size:
+            raise ValueError(f"its index is {index[:30]!r}, not a row from 0 to {size - 1}")
+        return int(index), fields.text("completion", may_be_empty=True)
+    except ValueError as error:
+        raise ConfigError(f"{fields.where}: {error}: correct it") from None

@@ -1,1 +1,0 @@
-"""Re-checking a submission from its files. Private."""

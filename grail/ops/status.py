@@ -1,0 +1,273 @@
+"""Why a miner earns what it earns, from the chain and the published reports.
+
+A miner's details are those of the reporting validator with the most stake.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from grail.network.chain import Neuron
+from grail.network.subnet import Subnet
+from grail.protocol.commitment import Commitment, SealKind
+from grail.protocol.constants import Constants
+from grail.protocol.errors import ConfigError, GrailError, MissingObjectError
+from grail.protocol.revision import Revision, revision_for
+from grail.protocol.verdict import Breach, Outcome
+from grail.reports import MinerAudit, Report, read_report
+from grail.runtime.threads import in_parallel
+
+_AT_ONCE = 16
+_LATE_WINDOWS = 3  # by which a validator's newest report may trail the chain
+_AGREEING_CREDIT = 0.05  # of the cap: validators can differ on a rollout that is near a limit
+_SMALLEST_WEIGHT = 0.5 / 65535  # of the largest
+
+_ENGINE = "Run grail mine --dry-run with an unquantised engine that no other client uses"
+_PROVER = "Prove on the window's checkpoint, in bfloat16, with a current grail"
+_UNKNOWN = "Upgrade grail, which does not know this check"
+_UPGRADE = "Run a current, unchanged grail, and check the host's memory and disk"
+# What an honest miner should do about each check.
+REMEDIES = {
+    "draw": f"Send exactly the seeded sample, and never the best of several. {_ENGINE}",
+    "termination": f"End each completion at its first stop token, or at max_tokens. {_ENGINE}",
+    "distribution": f"Sample with the policy's own settings. {_ENGINE}",
+    "rejections": "Mend the cause of the single rejections, since their number fails a miner",
+    "sketch": _PROVER,
+    "logprobs": _PROVER,
+    "reward": "Run the policy's version of the environment, and check grail doctor miner",
+    "timed_reward": "Give the grader more CPU, so that it ends answers within its limits",
+    "seal": "Keep the sealed objects unchanged and readable, and check grail doctor miner",
+    "duplicate": "Nothing, if it is rare: under proof v5 equal rollouts count once",
+    "copy": "Send your own work. Under proof v5 the earlier of two equal uploads counts",
+    "signature": _UPGRADE,
+    "prompt": _UPGRADE,
+    "tokens": _UPGRADE,
+    "format": _UPGRADE,
+}
+
+
+@dataclass(frozen=True)
+class Rejection:
+    """How often a miner failed one check, and its newest breach of it."""
+
+    check: str
+    count: int
+    window: int
+    value: float | None
+    limit: float | None
+    message: str
+    remedy: str
+
+
+@dataclass(frozen=True)
+class MinerStatus:
+    """A miner's recent audits, its credit and its weight, with an explanation."""
+
+    hotkey: str
+    uid: int
+    last_sealed: int | None  # by the chain
+    windows_judged: int
+    windows_sealed: int
+    accepted: int
+    rejected: int
+    undecided: int
+    rejections: list[Rejection]
+    failure: str | None
+    gated_until: int | None  # the first window that can pay it again
+    mean_credit: float
+    to_cap: float
+    expected_weight: float  # by the newest reports, in proportion to stake
+    chain_weight: float
+    validators_agree: bool | None  # None unless two have judged it in one window
+    explanation: str
+
+
+@dataclass(frozen=True)
+class Status:
+    """The subnet's validators and miners at one block, as `grail status --json` prints them."""
+
+    block: int
+    window: int
+    cap: int
+    validators: list[dict[str, str | int | None]]
+    validators_agree: bool | None
+    miners: list[MinerStatus]
+
+
+@dataclass(frozen=True)
+class _ValidatorReports:
+    """A validator's recent reports, and its weights on chain."""
+
+    neuron: Neuron
+    reports: list[Report]  # oldest first
+    on_chain: dict[int, float]  # by UID
+    problem: str | None
+
+
+def read_status(subnet: Subnet, hotkey: str | None) -> Status:
+    """Read the status of one hotkey, or of every miner that has sealed a window."""
+    block, constants = subnet.chain.finalized(), subnet.constants
+    neurons, records = subnet.chain.metagraph(block).neurons, subnet.commitments(block)
+    if hotkey and hotkey not in neurons:
+        raise ConfigError(f"{hotkey!r:.60} is not registered on this subnet: check the address")
+    validators = _read_validators(subnet, block)
+    reporting = [validator for validator in validators if validator.reports]
+    audited = {audit.hotkey for v in reporting for report in v.reports for audit in report.miners}
+    shown = (
+        [hotkey] if hotkey else [h for h in neurons if h in audited or _last_seal(records.get(h))]
+    )
+    miners = [
+        _miner_status(neurons[h], _last_seal(records.get(h)), reporting, constants, block)
+        for h in shown
+    ]
+    opinions = [miner.validators_agree for miner in miners if miner.validators_agree is not None]
+    return Status(
+        block=block,
+        window=constants.window_at(block),
+        cap=constants.rollout_cap,
+        validators=[
+            {
+                "hotkey": v.neuron.hotkey,
+                "uid": v.neuron.uid,
+                "stake": v.neuron.stake,
+                "last_report": v.reports[-1].window if v.reports else None,
+                "problem": v.problem,
+            }
+            for v in validators
+        ],
+        validators_agree=all(opinions) if opinions else None,
+        miners=sorted(miners, key=lambda miner: (-miner.expected_weight, miner.uid)),
+    )
+
+
+def _read_validators(subnet: Subnet, block: int) -> list[_ValidatorReports]:
+    """Read each validator's reports, and return them by falling stake."""
+    constants, records = subnet.constants, subnet.commitments(block)
+    neurons = subnet.chain.metagraph(block).neurons.values()
+    validators = [n for n in neurons if n.validator_permit and n.hotkey in records]
+    newest = range(constants.window_at(block), -1, -constants.window_blocks)
+
+    def read(validator: Neuron) -> _ValidatorReports:
+        bucket, problem = subnet.store.open(records[validator.hotkey].credentials), None
+        reports: list[Report] = []
+        for window in newest[: constants.history_windows + _LATE_WINDOWS]:
+            if reports and window <= reports[0].window - constants.history_blocks:
+                break
+            try:
+                report = read_report(bucket, validator.hotkey, window)
+                revision_for(constants.preset, report.revision)  # or we cannot explain it
+            except MissingObjectError:
+                continue
+            except GrailError as error:
+                problem = str(error)
+                break
+            reports.append(report)
+        return _ValidatorReports(
+            validator, reports[::-1], subnet.chain.weights(validator.hotkey), problem
+        )
+
+    return in_parallel(read, sorted(validators, key=lambda n: (-n.stake, n.uid)), _AT_ONCE)
+
+
+def _last_seal(record: Commitment | None) -> int | None:
+    seal = record.seal if record else None
+    return seal.window if seal and seal.kind == SealKind.SUBMISSION else None
+
+
+def _audit_in(report: Report, hotkey: str) -> MinerAudit | None:
+    return next((audit for audit in report.miners if audit.hotkey == hotkey), None)
+
+
+def _miner_status(
+    neuron: Neuron,
+    sealed: int | None,
+    reporting: Sequence[_ValidatorReports],
+    constants: Constants,
+    block: int,
+) -> MinerStatus:
+    hotkey, reports = neuron.hotkey, reporting[0].reports if reporting else []
+    audits = {r.window: audit for r in reports if (audit := _audit_in(r, hotkey))}
+    revision = revision_for(constants.preset, (reports[-1] if reports else constants).revision)
+    credit = revision.mean_credit([audit.credit for audit in audits.values()], len(reports))
+    failure = next((str(a.failure) for a in reversed(audits.values()) if a.failure), None)
+    gated = reports[-1].gated.get(hotkey) if reports else None
+
+    def by_stake(weight: Callable[[_ValidatorReports], float]) -> float:
+        stakes = [max(1, validator.neuron.stake) for validator in reporting]
+        return fmean(map(weight, reporting), stakes) if reporting else 0.0
+
+    expected, cap = by_stake(lambda v: v.reports[-1].weights.get(hotkey, 0)), constants.rollout_cap
+    if not reports:
+        why = "No validator has published a recent report, so nothing is known yet."
+    elif gated is not None:
+        minutes = max(0, gated - block) * constants.block_seconds // 60
+        why = f"No weight until window {gated}, in {minutes} min: it failed an audit ({failure})."
+    elif not audits:
+        why = f"No weight: it sealed none of the last {len(reports)} judged windows in time."
+    else:
+        why = _earning(credit, expected, reports[-1], revision)
+        if missed := len(reports) - len(audits):
+            why += f" It did not seal {missed} of {len(reports)} windows, which count as 0."
+    return MinerStatus(
+        hotkey=hotkey,
+        uid=neuron.uid,
+        last_sealed=sealed,
+        windows_judged=len(reports),
+        windows_sealed=len(audits),
+        accepted=sum(audit.count(Outcome.ACCEPTED) for audit in audits.values()),
+        rejected=sum(audit.count(Outcome.REJECTED) for audit in audits.values()),
+        undecided=sum(audit.count(Outcome.UNDECIDED) for audit in audits.values()),
+        rejections=_rejections(audits),
+        failure=failure,
+        gated_until=gated,
+        mean_credit=credit,
+        to_cap=max(0, cap - credit),
+        expected_weight=expected,
+        chain_weight=by_stake(lambda v: v.on_chain.get(neuron.uid, 0)),
+        validators_agree=_agree(hotkey, reporting, cap),
+        explanation=why,
+    )
+
+
+def _earning(credit: float, weight: float, report: Report, revision: Revision) -> str:
+    cap, burn = revision.constants.rollout_cap, revision.constants.burn
+    credited = f"Its mean credit is {credit:,.0f} rollouts a window, and the cap is {cap:,}."
+    if weight < _SMALLEST_WEIGHT * max(report.weights.values(), default=1):
+        return f"{credited} Its weight rounds to 0 on chain."
+    if credit >= cap:
+        return f"{credited} Miners at the cap share the {1 - burn:.0%} that is not burned."
+    return f"{credited} That earns {revision.score(credit):.2%} of what the cap would."
+
+
+def _rejections(audits: dict[int, MinerAudit]) -> list[Rejection]:
+    counts: Counter[str] = Counter()
+    newest: dict[str, tuple[int, Breach]] = {}
+    for window, audit in audits.items():
+        breaches = list(audit.breaches())
+        if audit.failure and all(breach.check != audit.failure.check for breach in breaches):
+            breaches.append(audit.failure)  # of the audit as a whole
+        for breach in breaches:
+            counts[breach.check] += 1
+            newest[breach.check] = window, breach
+    return [
+        Rejection(
+            check, counts[check], window, b.value, b.limit, str(b), REMEDIES.get(check, _UNKNOWN)
+        )
+        for check, (window, b) in sorted(newest.items(), key=lambda item: -counts[item[0]])
+    ]
+
+
+def _agree(hotkey: str, reporting: Sequence[_ValidatorReports], cap: int) -> bool | None:
+    """Return whether validators agree on each window that several have decided, if any."""
+    by_window = defaultdict(list)
+    for report in (report for validator in reporting for report in validator.reports):
+        if (audit := _audit_in(report, hotkey)) and audit.credit is not None:
+            by_window[report.window].append((audit.credit, bool(audit.failure)))
+    opinions = []
+    for decided in by_window.values():
+        if len(decided) > 1:
+            credits, failures = zip(*decided, strict=True)
+            is_close = max(credits) - min(credits) <= _AGREEING_CREDIT * cap
+            opinions.append(is_close and len(set(failures)) == 1)
+    return all(opinions) if opinions else None

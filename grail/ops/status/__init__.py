@@ -1,1 +1,0 @@
-"""Why a miner earns what it earns, from the chain and the published reports. Private."""
