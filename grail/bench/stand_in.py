@@ -17,13 +17,15 @@ from grail.network.local.network import LEDGER_FILE, connect_local
 from grail.network.subnet import Subnet
 from grail.network.wallet import Hotkey
 from grail.protocol.constants import MAINNET
-from grail.trainer.recipe import Recipe
+from grail.trainer.run import Run
 
 
 class StandInNetwork:
-    def __init__(self, folder: Path, recipe: Recipe, others: int) -> None:
+    """A ledger with registered hotkeys, and a trainer that has published once."""
+
+    def __init__(self, folder: Path, run: Run, others: int) -> None:
         """UID 0 is the trainer, and may validate."""
-        self._folder, self._recipe = folder, recipe
+        self._folder, self._run = folder, run
         hotkeys = [Hotkey.from_seed(n.to_bytes(32)) for n in range(1 + others)]
         self.ledger = Ledger.create(folder / LEDGER_FILE, b"bench", hotkeys[0].address)
         for uid, hotkey in enumerate(hotkeys):
@@ -34,9 +36,11 @@ class StandInNetwork:
         self.publish()
 
     def connect(self, hotkey: Hotkey) -> Subnet:
+        """Return the network as this hotkey sees it."""
         return replace(connect_local(self._folder, hotkey), constants=MAINNET)
 
     def publish(self) -> None:
+        """Publish the next checkpoint."""
         step = self._parent.manifest.step + 1 if self._parent else 0
         folder = self._folder / f"step-{step}"
         words = Backend(models.WordLevel({"<stop>": 0, "<other>": 1, "word": 2}, "<other>"))
@@ -48,5 +52,5 @@ class StandInNetwork:
         tokenizer.save_pretrained(folder)
         (folder / CONFIG_FILE).write_text(json.dumps({"vocab_size": 3}))
         save_file({"step": np.array([step])}, folder / WEIGHTS_FILE)
-        snapshot = Snapshot(folder, self._recipe.policy(folder, MAINNET.revision), step, None)
+        snapshot = Snapshot(folder, self._run.policy(folder, MAINNET.revision), step, None)
         self._parent = publish_checkpoint(self.trainer, snapshot, self._parent)

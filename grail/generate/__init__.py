@@ -1,1 +1,1 @@
-"""The one group generator, over token-in, token-out engines. Private."""
+"""Inference engines, and the one scheduler of groups above them. Private."""

@@ -1,9 +1,8 @@
 """The interface of an inference engine: tokens in, tokens out."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from threading import Event
 from typing import Protocol
 
 from grail.protocol.episode import Noise, Tokens
@@ -15,41 +14,31 @@ class EngineError(ConfigError):
     """The engine cannot do the work as it is set up. Trying again will not help."""
 
 
-@dataclass(frozen=True, eq=False)
-class Request:
-    """One prompt, and a seed for each completion wanted."""
+@dataclass(frozen=True)
+class SamplingParams:
+    """How a completion is drawn, and where it ends."""
 
-    number: int
-    prompt: Tokens
-    seeds: Sequence[int]
-    # An engine may report each completion with its slot, from any thread, before the group ends.
-    on_completion: Callable[[int, Tokens], None] | None = None
+    sampling: Sampling
+    stop_ids: frozenset[int]
 
 
 class Engine(Protocol):
-    noise: Noise
+    """Draws completions. Its coroutines run on the process's loop, and its other methods block."""
 
-    @property
-    def needs_probe(self) -> bool:
-        """Whether another program draws the tokens, so that its seeding must be tested."""
+    noise: Noise
+    needs_probe: bool  # whether another program draws the tokens, so its seeding must be tested
 
     def load(self, folder: Path, context_length: int | None = None) -> None:
-        """Use these weights from now on. Never called during `generate`.
+        """Use these weights from now on. Never called while a `generate` is under way.
 
         No prompt and completion will be longer than `context_length`, by default the model's.
         """
 
-    def generate(
-        self,
-        requests: Iterable[Request],
-        sampling: Sampling,
-        stop_ids: frozenset[int],
-        cancel: Event,
-    ) -> Iterator[tuple[Request, list[Tokens]]]:
-        """Yield each request with its completions, stop token included, as it finishes.
+    async def generate(self, prompt: Tokens, seed: int, params: SamplingParams) -> Tokens:
+        """Draw one completion, stop token included. Cancelling the call aborts it."""
 
-        A request is taken only when there is room to start it, so the caller decides when to
-        stop by ending the iterable. Once `cancel` is set, unfinished requests are dropped.
-        """
+    def reserve(self) -> AbstractAsyncContextManager[None]:
+        """Wait until there is room for another group, whose calls the block then starts."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Stop any server that the engine has launched."""

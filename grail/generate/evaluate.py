@@ -9,13 +9,15 @@ from statistics import fmean
 from grail.envs.base import Grade
 from grail.envs.task import Task
 from grail.generate.engine import Engine
-from grail.generate.groups import Order, generate_groups
+from grail.generate.rollouts import GroupRequest, generate_groups
 from grail.protocol.errors import ConfigError
 from grail.protocol.hashing import tagged_int
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The result on held-out problems, of all environments and of each."""
+
     problems: int
     samples: int  # of each problem
     mean_reward: float
@@ -30,30 +32,30 @@ def evaluate(
     samples: int,
     progress: Callable[[int, int], object] = lambda done, total: None,
 ) -> Evaluation:
-    """Problems and seeds are fixed, so two checkpoints are compared on the same draws.
+    """Evaluate the engine's weights on fixed problems and seeds, so that checkpoints compare.
 
-    A data set's held-out rows are found only in a process that keeps the recipe or its mix.
+    A data set has held-out rows only if the task was opened with the mix's data sets.
     """
-    orders = [
-        Order(number, prompt, [tagged_int("eval-seed", number, n) for n in range(samples)])
+    requests = [
+        GroupRequest(number, prompt, [tagged_int("eval-seed", number, n) for n in range(samples)])
         for number, prompt in enumerate(task.held_out_prompts(problems))
     ]
-    if not orders:
+    if not requests:
         raise ConfigError(
             "no held-out problem is here that leaves room for max_tokens: use more data, or "
             "lower max_tokens"
         )
     groups: dict[str, list[Sequence[Grade]]] = defaultdict(list)
-    progress(0, len(orders))
-    for done, draft in enumerate(generate_groups(engine, task, orders), start=1):
-        groups[draft.order.prompt.env].append(draft.grades)
-        progress(done, len(orders))
+    progress(0, len(requests))
+    for done, (request, group) in enumerate(generate_groups(engine, task, requests), start=1):
+        groups[request.prompt.env].append(task.grade_all(request.prompt, group.episodes))
+        progress(done, len(requests))
     whole = _summarize([group for env in groups.values() for group in env], samples)
     return replace(whole, by_env={env: _summarize(groups[env], samples) for env in sorted(groups)})
 
 
 def pass_at_k(samples: int, successes: int, k: int) -> float:
-    """The chance that k of the samples, drawn without replacement, hold a success."""
+    """Return the chance that k of the samples, drawn without replacement, hold a success."""
     return 1 - math.comb(samples - successes, k) / math.comb(samples, k)
 
 

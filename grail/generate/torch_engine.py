@@ -1,27 +1,39 @@
 """The embedded engine: a batched, KV-cached sampler of the seeded draw, on CPU or CUDA."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from itertools import groupby
 from pathlib import Path
-from threading import Event
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from grail.generate.engine import Request
-from grail.generate.running import RunningGroup
-from grail.generate.truncation import draw_truncated
-from grail.model.head import CHUNK_ROWS, Draws, Logits
+from grail.generate.engine import SamplingParams
+from grail.model.attention import KVCache, tree_attention
+from grail.model.batch import Segment
+from grail.model.head import Draws, HeadOutput, penalize, row_chunks
 from grail.model.language_model import LanguageModel
+from grail.protocol.draw import draw_position, gumbel, noise_keys, row_states, token_states
 from grail.protocol.episode import Noise, Tokens
 from grail.protocol.policy import Sampling
+from grail.runtime.loop import Notifier, in_compute_thread
 
 # A group costs an attention call however few of its rows run, so it counts as at least this.
 _LEAST_SHARE = 0.25
+# Dropping finished rows copies the cache, so it waits until no more than this share is running.
+_COMPACT_AT = 0.75
+_RESERVED_STEPS = 64  # the cache grows by this much, since most completions end early
 
 
 class TorchEngine:
-    """A new group joins the batch as soon as finished completions have made room for it."""
+    """Runs all calls in one batch, in which those that arrive together share an equal prompt.
+
+    bf16 results depend on the batch, so no step is taken while a group could still join: the same
+    requests always give the same batches.
+    """
 
     needs_probe = False
 
@@ -29,59 +41,101 @@ class TorchEngine:
         self.noise = noise
         self._model = model
         self._batch_groups = batch_groups
+        self._arriving: dict[tuple[bytes, SamplingParams], _Group] = {}
+        self._batch: list[_Group] = []
+        self._reserving = 0  # callers that hold room, or wait for it
+        self._is_in_step = False
+        self._changed = Notifier()
+        self._stepping: asyncio.Task[None] | None = None
 
     def load(self, folder: Path, context_length: int | None = None) -> None:
         self._model.load(folder)
 
+    async def generate(self, prompt: Tokens, seed: int, params: SamplingParams) -> Tokens:
+        if (key := (prompt.tobytes(), params)) not in self._arriving:
+            self._arriving[key] = _Group(prompt, params)
+        completion = self._arriving[key].add(seed)
+        if self._stepping is None or self._stepping.done():
+            self._stepping = asyncio.create_task(self._run())
+        try:
+            return await completion
+        except asyncio.CancelledError:
+            # The caller may change the weights next, or end the process.
+            await self._changed.wait_for(lambda: not self._is_in_step)
+            raise
+
+    @asynccontextmanager
+    async def reserve(self) -> AsyncIterator[None]:
+        self._reserving += 1
+        try:
+            await self._changed.wait_for(self._has_room)
+            yield
+        finally:
+            self._reserving -= 1
+            self._gather()  # so the next group is another, even if its prompt is equal
+            self._changed.notify()
+
     def close(self) -> None:
         pass
 
-    @torch.inference_mode()
-    def generate(
-        self,
-        requests: Iterable[Request],
-        sampling: Sampling,
-        stop_ids: frozenset[int],
-        cancel: Event,
-    ) -> Iterator[tuple[Request, list[Tokens]]]:
-        waiting, stops = iter(requests), list(stop_ids)
-        batch: list[RunningGroup] = []
-        while not cancel.is_set():
-            while self._has_room(batch) and (request := next(waiting, None)):
-                batch.append(RunningGroup(self._model, request, sampling))
-            if not batch:
+    def _has_room(self) -> bool:
+        used = sum(max(g.running_share, _LEAST_SHARE) for g in self._batch if g.running_share)
+        return not self._is_in_step and used + 1 <= self._batch_groups
+
+    def _gather(self) -> None:
+        """Bring in the calls that have arrived, and drop the groups that nobody waits for."""
+        self._batch = [g for g in (*self._batch, *self._arriving.values()) if g.running_share]
+        self._arriving = {}
+
+    async def _run(self) -> None:
+        while True:
+            await self._changed.wait_for(lambda: not (self._reserving and self._has_room()))
+            self._gather()
+            if not (batch := self._batch):
                 return
-            cuts = np.cumsum([group.rows for group in batch[:-1]], dtype=int)
-            drawn = np.split(self._draw(batch, sampling), cuts)
-            for group, tokens in zip(batch, drawn, strict=True):
-                group.append(tokens, stops)
-                if not group.running_share:
-                    yield group.request, group.completions()
-            if batch := [group for group in batch if group.running_share]:
-                self._feed(batch)
+            self._is_in_step, error = True, None
+            try:
+                await in_compute_thread(partial(self._step, batch))
+            except Exception as raised:  # noqa: BLE001 (each call raises it)
+                error = raised
+            self._is_in_step = False
+            for group in batch:
+                group.deliver(error)
+            self._changed.notify()
+            await asyncio.sleep(0)  # for the cancelled calls that waited for this step
 
-    def _has_room(self, batch: Sequence[RunningGroup]) -> bool:
-        used = sum(max(group.running_share, _LEAST_SHARE) for group in batch)
-        return used + 1 <= self._batch_groups
+    @torch.inference_mode()
+    def _step(self, batch: Sequence["_Group"]) -> None:
+        """Give every row its next token."""
+        if decoding := [group for group in batch if group.step]:
+            self._feed(decoding)
+        for group in batch:
+            if not group.step:
+                group.prefill(self._model)
+        for sampling, run in groupby(batch, lambda group: group.params.sampling):
+            groups = list(run)
+            cuts = np.cumsum([group.rows for group in groups[:-1]], dtype=int)
+            drawn = np.split(self._draw(groups, sampling), cuts)
+            for group, tokens in zip(groups, drawn, strict=True):
+                group.append(tokens)
 
-    def _draw(self, batch: Sequence[RunningGroup], sampling: Sampling) -> Tokens:
-        states, seeds = torch.cat([g.states for g in batch]), torch.cat([g.seeds for g in batch])
+    def _draw(self, batch: Sequence["_Group"], sampling: Sampling) -> Tokens:
+        hidden = torch.cat([group.hidden_states for group in batch])
+        seeds = torch.cat([group.seeds for group in batch])
         draws = Draws(seeds, self._positions(batch), sampling.temperature, self.noise)
         seen = [group.seen for group in batch if group.seen is not None]
         drawn = []
-        for start in range(0, len(states), CHUNK_ROWS):
-            rows = slice(start, start + CHUNK_ROWS)
-            logits = Logits(self._model.head, states[rows])
+        for rows in row_chunks(len(hidden)):
+            output = HeadOutput(self._model.head, hidden[rows])
             if seen:
-                drawn.append(
-                    draw_truncated(logits.coarse, torch.cat(seen)[rows], draws[rows], sampling)
-                )
+                own = torch.cat(seen)[rows]
+                drawn.append(_draw_truncated(output.logits, own, draws[rows], sampling))
             else:
-                drawn.append(logits.draw(draws[rows])[0])
+                drawn.append(output.draw(draws[rows])[0])
         return torch.cat(drawn).cpu().numpy().astype(np.int32)
 
-    def _feed(self, batch: Sequence[RunningGroup]) -> None:
-        """One forward pass on every row's last token."""
+    def _feed(self, batch: Sequence["_Group"]) -> None:
+        """Run one forward pass on every row's last token."""
         sizes, dtype = [group.rows for group in batch], self._model.attention_dtype
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
@@ -94,12 +148,127 @@ class TorchEngine:
             return output.transpose(0, 1).reshape(query.shape).to(query.dtype)
 
         tokens = self._tensor(np.concatenate([group.last_tokens for group in batch]))
-        states = self._model.states(tokens[:, None], self._positions(batch)[:, None], attend)
-        for group, own in zip(batch, states[:, 0].split(sizes), strict=True):
-            group.states = own
+        hidden = self._model.hidden_states(tokens[:, None], self._positions(batch)[:, None], attend)
+        for group, own in zip(batch, hidden[:, 0].split(sizes), strict=True):
+            group.hidden_states = own
 
-    def _positions(self, batch: Sequence[RunningGroup]) -> Tensor:
+    def _positions(self, batch: Sequence["_Group"]) -> Tensor:
         return self._tensor(np.repeat([g.position for g in batch], [g.rows for g in batch]))
 
     def _tensor(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).to(self._model.placement.device, torch.int64)
+        return torch.from_numpy(values).to(self._model.device, torch.int64)
+
+
+class _Group:
+    """The calls that share a prompt: their tokens so far, and their key-value cache."""
+
+    def __init__(self, prompt: Tokens, params: SamplingParams) -> None:
+        self.prompt, self.params, self._max_tokens = prompt, params, params.sampling.max_tokens
+        self.step = 0
+        self._seeds: list[int] = []
+        self._completions: list[asyncio.Future[Tokens]] = []
+
+    def add(self, seed: int) -> asyncio.Future[Tokens]:
+        """Add a call before the first step, and return its future completion."""
+        self._seeds.append(seed)
+        self._completions.append(asyncio.get_running_loop().create_future())
+        return self._completions[-1]
+
+    def deliver(self, error: Exception | None) -> None:
+        """Hand out the completions that the last step has ended, or else its error."""
+        for index, completion in enumerate(self._completions):
+            if completion.done():
+                continue
+            if error:
+                completion.set_exception(error)
+            elif length := self._lengths[index]:
+                completion.set_result(self._output[index, :length].copy())
+
+    def prefill(self, model: LanguageModel) -> None:
+        """Compute the prompt, once for all calls."""
+        size, length, device = len(self._seeds), len(self.prompt), model.device
+        self._output = np.zeros((size, self._max_tokens), np.int32)
+        self._lengths = np.zeros(size, np.int64)  # 0 while a completion is running
+        self._rows = np.arange(size)  # the completion in each row of the tensors
+
+        cache: KVCache = {}
+        prompt = torch.tensor(self.prompt, dtype=torch.int64).to(device)
+        attend = tree_attention([Segment(0, length)], cache=cache, keep=length)
+        hidden = model.hidden_states(prompt[None], torch.arange(length).to(device)[None], attend)
+        self.hidden_states = hidden[0, -1].expand(size, -1)  # they predict each row's next token
+        self.seeds = torch.tensor(self._seeds, dtype=torch.int64, device=device)
+        self.seen: Tensor | None = None  # the ids that the repetition penalty applies to
+        if not self.params.sampling.is_plain:
+            self.seen = torch.zeros((size, len(model.head)), dtype=torch.bool, device=device)
+            self.seen[:, prompt] = True
+        # [keys and values, heads, tokens, head size], with rows before the tokens in `_own`.
+        self._prompt = {n: torch.cat(pair).to(model.attention_dtype) for n, pair in cache.items()}
+        self._own = {
+            n: held[:, :, None, :0].repeat(1, 1, size, 1, 1) for n, held in self._prompt.items()
+        }
+
+    @property
+    def rows(self) -> int:
+        return len(self._rows)
+
+    @property
+    def running_share(self) -> float:
+        return sum(not future.done() for future in self._completions) / len(self._completions)
+
+    @property
+    def position(self) -> int:
+        """The position of the last token so far."""
+        return draw_position(len(self.prompt), self.step)
+
+    @property
+    def last_tokens(self) -> Tokens:
+        tokens: Tokens = self._output[self._rows, self.step - 1]
+        return tokens
+
+    def append(self, tokens: Tokens) -> None:
+        """Add each row's token, and drop finished rows once there are enough of them."""
+        self._output[self._rows, self.step] = tokens
+        self.step += 1
+        ends = np.isin(tokens, list(self.params.stop_ids)) | (self.step == self._max_tokens)
+        self._lengths[self._rows[ends & (self._lengths[self._rows] == 0)]] = self.step
+        if self.seen is not None:
+            self.seen[np.arange(self.rows), tokens] = True
+
+        running = np.flatnonzero(self._lengths[self._rows] == 0)
+        if 0 < len(running) <= _COMPACT_AT * self.rows:
+            self._rows, self.seeds = self._rows[running], self.seeds[running]
+            self.seen = None if self.seen is None else self.seen[running]
+            for layer, cached in self._own.items():
+                self._own[layer] = cached[:, :, running]
+
+    def attend(self, layer: int, query: Tensor, new: Tensor) -> Tensor:
+        """Attend for each row's last token. All rows read the prompt in one product.
+
+        `query` is scaled, and [key heads, rows, its query heads, head size]. `new` is the token's
+        [keys and values, key heads, rows, head size].
+        """
+        own, (prompt_keys, prompt_values) = self._own[layer], self._prompt[layer]
+        if self.step > own.shape[3]:
+            more = min(_RESERVED_STEPS, self._max_tokens - self.step)
+            own = self._own[layer] = torch.nn.functional.pad(own, (0, 0, 0, more))
+        own[:, :, :, self.step - 1] = new
+        keys, values = own[:, :, :, : self.step]
+
+        by_row, length = query.shape[:3], prompt_keys.shape[1]
+        on_prompt = torch.bmm(query.flatten(1, 2), prompt_keys.mT).view(*by_row, length)
+        weights = torch.cat((on_prompt, query @ keys.mT), dim=3).softmax(dim=3)
+        from_prompt = torch.bmm(weights[..., :length].flatten(1, 2), prompt_values)
+        return torch.matmul(weights[..., length:], values).add_(from_prompt.view(*by_row, -1))
+
+
+def _draw_truncated(logits: Tensor, seen: Tensor, draws: Draws, sampling: Sampling) -> Tensor:
+    """Draw with a repetition penalty, top-k and top-p. Both tensors are [rows, vocabulary]."""
+    tempered = penalize(logits.float(), seen, sampling.repetition_penalty) / sampling.temperature
+    vocabulary = logits.shape[1]
+    scores, tokens = tempered.topk(min(sampling.top_k or vocabulary, vocabulary))
+    if sampling.top_p < 1:
+        probabilities = scores.softmax(dim=1)
+        scores[probabilities.cumsum(dim=1) - probabilities >= sampling.top_p] = -torch.inf
+    rows = row_states(draws.seeds, draws.positions)[:, None]
+    keys = noise_keys(rows, token_states(vocabulary, logits.device)[tokens], draws.noise)
+    return tokens.gather(1, (scores + gumbel(keys, draws.noise)).argmax(1, keepdim=True))[:, 0]

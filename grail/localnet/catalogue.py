@@ -29,6 +29,7 @@ DEFAULT_CHEATS = ("best-of-n",)
 
 
 def cheat_name(name: str) -> str:
+    """Return a cheat's name in its usual spelling. Raises `ConfigError` if there is none."""
     known = name.lower().replace("_", "-")
     if known not in CHEATS:
         raise ConfigError(f"unknown cheat {name!r}: choose {', '.join(CHEATS)}")

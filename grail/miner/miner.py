@@ -1,10 +1,11 @@
-"""The miner's loop."""
+"""The miner's loop: each window, generate, grade, prove, upload and seal."""
 
+import asyncio
 import logging
 import time
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Awaitable, Generator, Iterator, Sequence
 from concurrent.futures import Future, wait
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
@@ -14,30 +15,28 @@ from typing import NoReturn
 from grail.checkpoint.feed import Checkpoint, CheckpointFeed
 from grail.envs.task import Task
 from grail.generate.engine import Engine, EngineError
-from grail.generate.groups import Draft, Order, assigned_order, generate_groups
-from grail.miner.instalments import Instalments
+from grail.generate.rollouts import GroupRequest, grade_group, play, schedule
 from grail.miner.pace import ChainClock, Pace
-from grail.miner.pipeline import run_pipeline
 from grail.miner.probe import probe
-from grail.miner.proof import ProofJob, assemble, rewards_of
-from grail.miner.provers import Provers
-from grail.miner.self_check import replay_if_sampled, warn_of_breaches
-from grail.miner.staging import Stager
-from grail.miner.worker import WorkerError
+from grail.miner.prover import ProofJob, with_evidence
+from grail.miner.prover_pool import ProofBatcher, ProverPool, WorkerError
 from grail.network.subnet import Subnet
 from grail.protocol.commitment import SealKind
-from grail.protocol.episode import Group
+from grail.protocol.episode import Episode, Group
 from grail.protocol.errors import ConfigError, GrailError, OutageError, SetUpError
-from grail.protocol.policy import Policy
 from grail.protocol.seeds import Assignment
+from grail.runtime.loop import in_thread
 from grail.runtime.threads import in_background
 from grail.submissions.writer import SubmissionWriter
 from grail.telemetry.events import Events
 from grail.telemetry.logs import now_working_on
+from grail.window import WindowContext
 
 _LOST_WINDOWS = 3
 _LAST_SEAL_SECONDS = 60
 _SEAL_BLOCKS = 2  # of the safety blocks, which no straggler may use
+_SELF_CHECKED = 16  # one group in this many, so that a bad set-up shows in our own log
+_PREFETCH_POLL_SECONDS = 0.5
 
 log = logging.getLogger(__name__)
 
@@ -46,36 +45,30 @@ class _NotLoadedError(OutageError):
     """An engine that has worked before is worth another try."""
 
 
-@dataclass(frozen=True)
-class Shift:
-    """One window's work."""
-
-    checkpoint: Checkpoint
-    task: Task
-    assignment: Assignment
-
-
 @dataclass
 class Miner:
+    """Mines window after window. `play` and `finish` run on the event loop, and the rest blocks."""
+
     subnet: Subnet
     feed: CheckpointFeed
     engine: Engine
-    provers: Provers
+    provers: ProverPool
     events: Events
     safety_blocks: int  # kept free before the deadline, for the last upload and the seal
 
     def __post_init__(self) -> None:
         self.pace = Pace(ChainClock(self.subnet.chain, self.subnet.chain.block_seconds))
         self._lost = 0  # windows in a row, for want of an engine
-        self._stager = Stager(self.subnet, self.feed)
+        self._prefetch: Future[None] | None = None
         self._sealing: Future[None] | None = None
         self._proven: str | None = None  # the last run that the pipeline was seen to work on
 
     def run(self) -> NoReturn:
+        """Mine every window from now on, but for one that is already sealed."""
         step, window = self.subnet.constants.window_blocks, 0
         try:
             while True:
-                with self.subnet.retry_on_outage():
+                with self.subnet.riding_out_outages():
                     sealed = self.subnet.own_seal(SealKind.SUBMISSION)
                     current = self.subnet.current_window()
                     window = max(window, sealed.window + step if sealed else 0, current)
@@ -85,10 +78,10 @@ class Miner:
             wait([self._sealing] if self._sealing else [], _LAST_SEAL_SECONDS)
 
     def mine(self, window: int, overlap: bool = False) -> None:
-        """With `overlap`, the seal may still be under way when this returns."""
+        """Mine and seal one window. With `overlap`, the seal may still be under way afterwards."""
         now_working_on(window)
         try:
-            shift = self.subnet.retry_until(partial(self.prepare, window), self._stop_block(window))
+            context = self.subnet.persist(partial(self.prepare, window), self._stop_block(window))
         except SetUpError:
             raise
         except GrailError as error:
@@ -98,15 +91,15 @@ class Miner:
                 raise SetUpError(f"the engine has lost {self._lost} windows: {error}") from None
             return
 
-        writer, following = self.writer(shift), window + self.subnet.constants.window_blocks
+        writer, following = self.writer(context), window + self.subnet.constants.window_blocks
         started, groups, tokens = time.monotonic(), 0, 0
         fatal: BaseException | None = None
         try:
-            with self._stager.watching(following), closing(self.groups(shift)) as proved:
+            with self._prefetching(following), closing(self.groups(context)) as proved:
                 for group in proved:
                     writer.add(group)
                     groups += 1
-                    tokens += sum(len(rollout.tokens) for rollout in group.rollouts)
+                    tokens += sum(episode.sampled_tokens for episode in group.episodes)
         except GrailError as error:
             log.error("window %d ends early: %s", window, error)
             fatal = None if isinstance(error, OutageError) else error
@@ -121,74 +114,94 @@ class Miner:
         # Until the next checkpoint is fixed, there is nothing to do but seal.
         fixed_at = following + self.subnet.constants.checkpoint_offset
         if groups and overlap and not fatal and self.pace.is_past(fixed_at):
-            self._sealing = in_background(partial(self.seal, shift, writer))
+            self._sealing = in_background(partial(self.seal, context, writer))
         elif groups:
-            self.seal(shift, writer)
+            self.seal(context, writer)
         if fatal:
             raise fatal
 
-    def prepare(self, window: int) -> Shift:
-        self._stager.wait()
+    def prepare(self, window: int) -> WindowContext:
+        """Load the window's checkpoint everywhere, and then wait for its randomness."""
+        if self._prefetch:  # the feed serves one thread at a time
+            self._prefetch.result()
         checkpoint = self.feed.for_window(window)
         task = Task.open(checkpoint.manifest.policy, checkpoint.folder)
         self._load(checkpoint, task)
-        assignment = Assignment(
-            hotkey=self.subnet.hotkey.address,
-            window=window,
-            randomness=self.subnet.window_randomness(window),
-            checkpoint=checkpoint.digest,
-            noise=self.engine.noise,
-            proof=task.policy.proof,
+        return WindowContext(window, self.subnet.window_randomness(window), checkpoint, task)
+
+    def assignment(self, context: WindowContext) -> Assignment:
+        """Return our part in a window."""
+        return context.assignment(self.subnet.hotkey.address, self.engine.noise)
+
+    def groups(self, context: WindowContext) -> Generator[Group]:
+        """Yield graded, proved and unsigned groups, until the cap or the deadline."""
+        self.pace.begin(self._stop_block(context.window) + (self.safety_blocks > _SEAL_BLOCKS))
+        groups = schedule(
+            self.engine,
+            self.requests(context),
+            lambda request: [self.play(context, request, seed) for seed in request.seeds],
+            partial(self.finish, context),
+            self.pace.is_over,
         )
-        return Shift(checkpoint, task, assignment)
+        with closing(groups):
+            for group in groups:
+                self.pace.finish(group.number)
+                yield group
+        self.pace.end()
 
-    def groups(self, shift: Shift) -> Generator[Group]:
-        """Proved, unsigned groups, until the cap or the deadline."""
-        constants, cancel, pace = shift.checkpoint.constants, Event(), self.pace
-        pace.begin(self._stop_block(shift.assignment.window) + (self.safety_blocks > _SEAL_BLOCKS))
-        proving: dict[int, Instalments] = {}
+    def requests(self, context: WindowContext) -> Iterator[GroupRequest]:
+        """Yield our groups in order, for as long as they can finish in time."""
+        assignment, constants = self.assignment(context), context.constants
+        for number in takewhile(self.pace.admit, range(constants.group_cap)):
+            yield GroupRequest.assigned(context.task, assignment, number, constants.group_size)
 
-        def orders() -> Iterator[Order]:
-            for number in takewhile(pace.admit, range(constants.group_cap)):
-                order = assigned_order(shift.task, shift.assignment, number, constants.group_size)
-                proving[number] = self._instalments(shift, order)
-                yield replace(order, on_completion=proving[number].add)
+    async def play(self, context: WindowContext, request: GroupRequest, seed: int) -> Episode:
+        """Play one slot's episode."""
+        return await play(self.engine, context.task, request.prompt, seed)
 
-        def finish(draft: Draft) -> Group:
-            return self.finish(draft, proving.pop(draft.order.number), shift.task.policy)
+    async def finish(
+        self, context: WindowContext, request: GroupRequest, playing: Sequence[Awaitable[Episode]]
+    ) -> Group:
+        """Prove a group's episodes as they end, and grade it while the workers prove the last."""
+        number, proof = request.number, context.proof
+        if number % _SELF_CHECKED:
+            proof = replace(proof, sampling=None)
+        job = ProofJob(context.checkpoint.folder, proof, (), self.assignment(context))
+        with closing(ProofBatcher(self.provers, job, number)) as batcher:
 
-        drafts = self.drafts(shift, orders(), cancel)
-        try:
-            with closing(run_pipeline(drafts, finish, pace.is_over, cancel)) as pipeline:
-                for group in pipeline:
-                    pace.finish(group.number)
-                    yield group
-        finally:
-            self.provers.discard_waiting()
-        pace.end()
+            async def batched(slot: int) -> Episode:
+                episode = await playing[slot]
+                batcher.add(slot, episode.call)
+                return episode
 
-    def drafts(self, shift: Shift, orders: Iterable[Order], cancel: Event) -> Iterator[Draft]:
-        return generate_groups(self.engine, shift.task, orders, cancel)
+            group = Group(number, tuple(await asyncio.gather(*map(batched, range(len(playing))))))
+            batcher.flush()
+            graded = await in_thread(partial(_grade, context.task, request, group))
+            results = await batcher.results()
+        # Only a warning: dropping the group would forfeit the credit of all that follow it.
+        if breaches := [result.breach for result in results if result.breach]:
+            log.warning(
+                "validators would reject %d rollouts of group %d (%s): check the engine's model, "
+                "precision and seeding",
+                len(breaches),
+                number,
+                breaches[0],
+            )
+        return with_evidence(graded, [result.evidence for result in results])
 
-    def finish(self, draft: Draft, proving: Instalments, policy: Policy) -> Group:
-        """Grades the group while the workers prove it."""
-        proving.send_rest(draft.completions)
-        rewards, proofs = rewards_of(draft), proving.proofs()
-        warn_of_breaches(draft.order.number, proofs, policy)
-        return assemble(draft, rewards, proofs)
+    def writer(self, context: WindowContext) -> SubmissionWriter:
+        """Return the writer of a window's submission."""
+        return SubmissionWriter(self.subnet.store, self.subnet.hotkey, context, self.engine.noise)
 
-    def writer(self, shift: Shift) -> SubmissionWriter:
-        store, hotkey = self.subnet.store, self.subnet.hotkey
-        return SubmissionWriter(store, hotkey, shift.assignment, shift.checkpoint.signed_manifest)
-
-    def seal(self, shift: Shift, writer: SubmissionWriter) -> None:
-        window = shift.assignment.window
+    def seal(self, context: WindowContext, writer: SubmissionWriter) -> None:
+        """Finish the upload, and commit its seal to the chain."""
+        window = context.window
         deadline = window + self.subnet.constants.seal_offset
         try:
-            seal = self.subnet.retry_until(writer.finish, deadline - 1)
+            seal = self.subnet.persist(writer.finish, deadline - 1)
             # Any sooner would replace the last window's seal before validators read it.
             self.subnet.chain.wait_for(window - 1)
-            block = self.subnet.retry_until(partial(self.subnet.commit, seal), deadline - 1)
+            block = self.subnet.persist(partial(self.subnet.commit, seal), deadline - 1)
         except OutageError as error:
             log.error("window %d is not sealed, and earns nothing: %s", window, error)
             return
@@ -206,16 +219,31 @@ class Miner:
             log.error("window %d was sealed too late: raise GRAIL_MINER_SAFETY_BLOCKS", window)
 
     def await_seal(self) -> None:
+        """Wait for the last window's seal, if it is still under way."""
         sealing, self._sealing = self._sealing, None
         if sealing:
             sealing.result()
 
-    def _instalments(self, shift: Shift, order: Order) -> Instalments:
-        replay = replay_if_sampled(order, shift.task.policy, self.engine.noise)
-        job = ProofJob.pack(
-            shift.checkpoint.folder, shift.assignment, order.prompt.tokens, [], replay
-        )
-        return Instalments(self.provers, job, rank=order.number)
+    @contextmanager
+    def _prefetching(self, window: int) -> Iterator[None]:
+        """During the block, fetch a window's checkpoint as soon as the chain has fixed it."""
+        stop, chain = Event(), self.subnet.chain
+
+        def fetch() -> None:
+            while not stop.wait(_PREFETCH_POLL_SECONDS):
+                try:
+                    if chain.finalized() >= window + self.subnet.constants.checkpoint_offset:
+                        self.feed.for_window(window)
+                        return
+                except GrailError as error:
+                    log.info("the checkpoint of window %d is not staged yet: %s", window, error)
+                    stop.wait(chain.block_seconds)
+
+        self._prefetch = in_background(fetch)
+        try:
+            yield
+        finally:
+            stop.set()
 
     def _load(self, checkpoint: Checkpoint, task: Task) -> None:
         """A new run is tried out first. If none has ever worked, the fault is the operator's."""
@@ -237,3 +265,12 @@ class Miner:
 
     def _stop_block(self, window: int) -> int:
         return window + self.subnet.constants.seal_offset - self.safety_blocks
+
+
+def _grade(task: Task, request: GroupRequest, group: Group) -> Group:
+    """If our grader fails, a claim of 0 risks this group alone. A gap would cost all after it."""
+    try:
+        return grade_group(task, request.prompt, group)
+    except OutageError as error:
+        log.error("group %d claims no reward: %s", group.number, error)
+        return replace(group, episodes=tuple(replace(e, reward=0.0) for e in group.episodes))

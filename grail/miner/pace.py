@@ -24,6 +24,7 @@ class ChainClock:
         self._is_blind = False
 
     def tick(self) -> None:
+        """Ask the chain for its head."""
         try:
             head = self._chain.head()
         except OutageError:
@@ -36,7 +37,7 @@ class ChainClock:
                 self._seen = (head, time.monotonic())
 
     def now(self) -> float:
-        """It waits for a late block, and runs on by itself while the chain cannot be reached."""
+        """Return the time, which waits for a late block and runs on through an outage."""
         head, since = self._seen
         elapsed = (time.monotonic() - since) / self._block_seconds
         return head + (elapsed if self._is_blind else min(elapsed, 0.999))
@@ -53,13 +54,16 @@ class Pace:
         self._last_start = self._latency = 0.0
 
     def begin(self, cut_block: int) -> None:
-        """What is not proved by that block is given up."""
+        """Start a window, in which what is not proved by `cut_block` is given up."""
         self._clock.tick()
         self._cut_block = cut_block
         self._started, self._last_start = {}, 0.0
 
     def admit(self, group: int) -> bool:
-        """Group 0 is always tried, or one slow window would end all measuring."""
+        """Return whether a group can still finish, and if so note its start.
+
+        Group 0 is always tried, or one slow window would end all measuring.
+        """
         lead = median(self._drains) if self._drains else _FIRST_GUESS * self._latency
         now = self._clock.now()
         if now + (min(lead, _LONGEST_LEAD) if group else 0) >= self._cut_block - _SPARE:
@@ -68,18 +72,21 @@ class Pace:
         return True
 
     def finish(self, group: int) -> None:
+        """Note that a group is proved."""
         now = self._clock.now()
         self._latency = max(self._latency, now - self._started.pop(group, now))
 
     def is_over(self) -> bool:
+        """Return whether the window's work must stop."""
         return self.is_past(self._cut_block)
 
     def is_past(self, block: int) -> bool:
+        """Ask the chain whether a block has been reached."""
         self._clock.tick()
         return self._clock.now() >= block
 
     def end(self) -> None:
-        """For a window that ended without a fault."""
+        """Remember the drain of a window that ended without a fault."""
         if self._last_start:
             drain = self._clock.now() - self._last_start
             was_cut = self._started and self._clock.now() >= self._cut_block

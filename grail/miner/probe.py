@@ -1,16 +1,16 @@
 """Shows that a server's tokens replay under our draw, and names the cause if they do not."""
 
 from pathlib import Path
-from threading import Event
 
 import numpy as np
 
 from grail.envs.task import Task
-from grail.generate.engine import Engine, EngineError, Request
-from grail.miner.proof import ProofJob
-from grail.miner.provers import Provers
-from grail.model.scoring import Replay
-from grail.protocol.episode import Noise, Tokens
+from grail.generate.engine import Engine, EngineError, SamplingParams
+from grail.generate.rollouts import generate_tokens
+from grail.miner.prover import ProofJob
+from grail.miner.prover_pool import ProverPool
+from grail.proof.v6 import ProofV6
+from grail.protocol.episode import Call, Noise, Tokens
 from grail.protocol.hashing import tagged_int
 from grail.protocol.policy import Sampling
 from grail.protocol.seeds import Assignment
@@ -22,20 +22,20 @@ _CLEAR_MISS = 0.25  # a margin that drift seldom reaches
 _MOST_MISSES = 0.1
 
 
-def probe(engine: Engine, provers: Provers, task: Task, folder: Path) -> None:
+def probe(engine: Engine, provers: ProverPool, task: Task, folder: Path) -> None:
+    """Raise `EngineError` unless a few of the engine's completions are the seeded draw."""
     prompt = task.prompt(lambda attempt: attempt, "train").tokens
     length = min(_SAMPLING.max_tokens, task.policy.sampling.max_tokens)
     sampling = _SAMPLING.model_copy(update={"max_tokens": length})
-    assignment = Assignment("probe", 0, b"", "", engine.noise, "v6")
+    params = SamplingParams(sampling, task.tokenizer.stop_ids)
+    proof = ProofV6(sampling)  # for its replay of the draw, whichever proof the policy has
 
     def generate() -> list[Tokens]:
-        request = Request(0, prompt, _SEEDS)
-        [(_, tokens)] = engine.generate([request], sampling, task.tokenizer.stop_ids, Event())
-        return tokens
+        return generate_tokens(engine, [(prompt, _SEEDS)], params)[0]
 
     def misses(completions: list[Tokens], noise: Noise) -> float:
-        replay = Replay(_SEEDS, sampling.temperature, noise)
-        job = ProofJob.pack(folder, assignment, prompt, completions, replay)
+        calls = [Call(prompt, *drawn) for drawn in zip(completions, _SEEDS, strict=True)]
+        job = ProofJob(folder, proof, calls, Assignment("probe", 0, b"", "", noise))
         margins = [p.margins for p in provers.submit(job).result() if p.margins is not None]
         return float(np.mean(np.concatenate(margins) > _CLEAR_MISS))
 

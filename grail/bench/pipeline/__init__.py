@@ -1,1 +1,0 @@
-"""The real miner against simulated GPUs. Private."""

@@ -1,0 +1,153 @@
+"""Inference servers as one `Engine`. Each completion is carried through aborts and faults."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import numpy as np
+
+from grail.generate.endpoint import UnavailableError
+from grail.generate.engine import EngineError, SamplingParams
+from grail.generate.server import Calls, ServedModel, Server, ServerProcess, silence
+from grail.generate.server_api import Api, Request, Response
+from grail.protocol.episode import Tokens
+from grail.protocol.errors import OutageError, ProtocolViolationError
+from grail.runtime.loop import Notifier, cancel, run
+
+_QUEUED_SHARE = 0.125  # of a server's running requests, waiting there so that it never runs dry
+_FAULTS = 6  # in a row, before a completion is given up
+_PAUSE_SECONDS = 0.05
+HOPELESS_SECONDS = 900
+
+
+class ServerEngine:
+    """Sends one request for each completion to the least busy of its servers."""
+
+    def __init__(
+        self, servers: Sequence[tuple[Api, ServerProcess | None]], max_running: int
+    ) -> None:
+        """A server without a process is somebody else's to run."""
+        self.noise, self.needs_probe = servers[0][0].NAME, True
+        self._changed = Notifier()
+        self._servers = [Server(api, process, self._changed) for api, process in servers]
+        self._room = max_running * (1 + _QUEUED_SHARE)
+        self._model: ServedModel | None = None
+        self._route: tuple[bytes, Server] | None = None  # the last prompt, and where it went
+        self._callers = Calls()
+        self._watches: list[asyncio.Task[None]] = []
+
+    def load(self, folder: Path, context_length: int | None = None) -> None:
+        """At first all servers must work. Later, one is enough while the others are repaired."""
+        run(self._load(ServedModel.of(folder, context_length)))
+
+    async def generate(self, prompt: Tokens, seed: int, params: SamplingParams) -> Tokens:
+        model, ids = self._loaded(), prompt.tolist()
+        _require_known(model, ids, "a prompt")  # such an id kills SGLang
+        tokens: list[int] = []
+        faults, limit = 0, params.sampling.max_tokens
+        async with self._watched():
+            # The noise depends on the position alone, so a cut completion goes on unchanged.
+            while len(tokens) < limit and not (tokens and tokens[-1] in params.stop_ids):
+                server = await self._server_for(prompt.tobytes())
+                request = Request(ids + tokens, seed, limit - len(tokens), params)
+                epoch, more = server.epoch, []
+                try:
+                    more = _usable(model, request, await server.complete(request))
+                except OutageError as error:
+                    faults += not isinstance(error, UnavailableError)
+                    if faults == _FAULTS:
+                        raise
+                    server.suspect(epoch, error)
+                if more:
+                    tokens, faults, server.heard = tokens + more, 0, time.monotonic()
+                else:
+                    await asyncio.sleep(_PAUSE_SECONDS * 2**faults)
+        return np.array(tokens, np.int32)
+
+    @asynccontextmanager
+    async def reserve(self) -> AsyncIterator[None]:
+        self._loaded()
+        async with self._watched():
+            await self._changed.wait_for(
+                lambda: any(s.is_ready and s.in_flight < self._room for s in self._servers)
+            )
+        self._route = None  # the next group is another, even if its prompt is equal
+        yield
+
+    def close(self) -> None:
+        for server in self._servers:
+            server.close()
+
+    async def _load(self, model: ServedModel) -> None:
+        servers, is_first = self._servers, self._model is None
+        for server in servers:
+            server.want(model)
+        await self._changed.wait_for(
+            lambda: (
+                all(server.is_ready or server.failure for server in servers)
+                or (not is_first and any(server.is_ready for server in servers))
+            )
+        )
+        failures = [server.failure for server in servers if server.failure]
+        if failures and is_first:
+            raise EngineError(str(failures[0]))
+        if len(failures) == len(servers):
+            raise failures[0]
+        self._model = model
+
+    def _loaded(self) -> ServedModel:
+        if self._model is None:
+            raise ProtocolViolationError("the engine was asked to generate before any load")
+        return self._model
+
+    async def _server_for(self, prompt: bytes) -> Server:
+        """A whole group goes to one server, whose cache then holds its prompt."""
+        await self._changed.wait_for(lambda: any(server.is_ready for server in self._servers))
+        if not (self._route and self._route[0] == prompt and self._route[1].is_ready):
+            ready = (server for server in self._servers if server.is_ready)
+            self._route = (prompt, min(ready, key=lambda server: server.in_flight))
+        return self._route[1]
+
+    @asynccontextmanager
+    async def _watched(self) -> AsyncIterator[None]:
+        """For as long as anybody waits on the servers, look out for their silence."""
+        if not self._callers:
+            watches = (self._give_up_when_hopeless(), *(s.watch() for s in self._servers))
+            self._watches = [asyncio.create_task(watch) for watch in watches]
+        try:
+            async with self._callers.including():
+                yield
+        finally:
+            if not self._callers:
+                cancel(self._watches)
+
+    async def _give_up_when_hopeless(self) -> None:
+        while True:
+            await silence(lambda: max(server.heard for server in self._servers), HOPELESS_SECONDS)
+            self._callers.drop(f"no engine has given a token for {HOPELESS_SECONDS} s")
+
+
+def _usable(model: ServedModel, request: Request, response: Response) -> list[int]:
+    """The tokens up to the first stop id or the budget, whatever made the server stop."""
+    tokens = response.tokens
+    if not (tokens or response.aborted):
+        raise EngineError(
+            f"the engine cannot go past {len(request.tokens)} tokens: start it with a context of "
+            f"over {model.context_length}, and with memory for that"
+        )
+    if tokens and response.versions != {model.version}:
+        raise OutageError(f"the engine drew from other weights: {response.versions!r:.100}")
+    _require_known(model, tokens, "the engine's reply")
+    ends = (tokens.index(stop) + 1 for stop in request.params.stop_ids if stop in tokens)
+    return tokens[: min([request.max_tokens, *ends])]
+
+
+def _require_known(model: ServedModel, tokens: list[int], what: str) -> None:
+    size = model.config["vocab_size"]
+    if tokens and not 0 <= min(tokens) <= max(tokens) < size:
+        raise EngineError(
+            f"{what} has ids outside the model's vocabulary of {size}: "
+            "they are of another tokenizer"
+        )

@@ -1,1 +1,0 @@
-"""SGLang and vLLM servers as an engine. Private."""

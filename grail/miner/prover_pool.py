@@ -1,0 +1,198 @@
+"""The proof workers, the queue before them, and the batcher that feeds it."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from multiprocessing import Pipe
+from pathlib import Path
+from threading import Condition, Lock
+from typing import Protocol
+
+from grail.miner.prover import ProofJob, ProofResult
+from grail.model.device import DeviceConfig
+from grail.protocol.episode import Call
+from grail.protocol.errors import GrailError
+from grail.runtime.loop import settle
+from grail.runtime.process import Child, python_module
+from grail.runtime.threads import in_background
+
+_JOB_TIMEOUT_SECONDS = 900  # with room for loading a large model
+_ATTEMPTS = 3
+_LEAST_TOKENS = 1024  # in a batch: enough to fill a GPU, and little to be left for the drain
+_PROMPTS_WORTH = 8  # each batch computes the prompt again, so it must be this much longer
+
+_Queued = tuple[int, ProofJob | Path, Future[list[ProofResult]]]
+
+log = logging.getLogger(__name__)
+
+
+class WorkerError(GrailError):
+    """One job killed or hung its worker again and again."""
+
+
+class Prover(Protocol):
+    """What the pool asks of a worker."""
+
+    @property
+    def pid(self) -> int: ...
+
+    def run(self, job: ProofJob | Path) -> list[ProofResult]:
+        """Prove a job's calls. A path is a checkpoint to load."""
+
+    def close(self) -> None:
+        """Stop for good, even in mid-job."""
+
+
+class ProofWorker:
+    """A child process that keeps its model, and is replaced if it dies."""
+
+    def __init__(self, device: DeviceConfig) -> None:
+        self._device = DeviceConfig.of(device)
+        self._lock = Lock()
+        self._closed = False
+        self._start()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def run(self, job: ProofJob | Path) -> list[ProofResult]:
+        for _ in range(_ATTEMPTS):
+            try:
+                return self._exchange(job)
+            except (EOFError, OSError):
+                self._replace()
+        raise WorkerError(
+            f"the proof worker on {self._device.device} failed {_ATTEMPTS} times on one job: "
+            "see its error above, and check the device's memory"
+        )
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._process.stop()
+
+    def _exchange(self, job: ProofJob | Path) -> list[ProofResult]:
+        self._pipe.send(job)
+        if not self._pipe.poll(_JOB_TIMEOUT_SECONDS):
+            raise TimeoutError
+        reply: list[ProofResult] | GrailError = self._pipe.recv()
+        if isinstance(reply, GrailError):
+            raise reply
+        return reply
+
+    def _start(self) -> None:
+        self._pipe, theirs = Pipe()
+        with theirs:
+            command = python_module("grail.miner.prover", str(theirs.fileno()))
+            self._process = Child(command, pass_fds=[theirs.fileno()])
+        with suppress(OSError):  # the first job finds out
+            self._pipe.send(self._device)
+
+    def _replace(self) -> None:
+        with self._lock:
+            if self._closed:
+                raise WorkerError("the proof workers were stopped")
+            log.warning("the proof worker on %s died: replacing it", self._device.device)
+            self._process.stop()
+            self._pipe.close()
+            self._start()
+
+
+class ProverPool:
+    """One worker for each device. Low group numbers go first, since credit ends at a gap."""
+
+    def __init__(
+        self, devices: Sequence[DeviceConfig], start: Callable[[DeviceConfig], Prover] = ProofWorker
+    ) -> None:
+        self._changed = Condition()
+        self._closed = False
+        self._jobs: list[_Queued] = []
+        self._workers = [start(device) for device in devices]
+        self._loads: list[list[_Queued]] = [[] for _ in devices]
+        for worker, loads in zip(self._workers, self._loads, strict=True):
+            in_background(partial(self._serve, worker, loads))
+
+    @property
+    def pids(self) -> list[int]:
+        return [worker.pid for worker in self._workers]
+
+    def load(self, folder: Path) -> list[Future[list[ProofResult]]]:
+        """Have every worker load a checkpoint now, while the engine makes its first groups."""
+        return [self._put(queue, 0, folder) for queue in self._loads]
+
+    def submit(self, job: ProofJob, group: int = 0) -> Future[list[ProofResult]]:
+        """Queue a job by its group's number. Cancelling the future withdraws it."""
+        return self._put(self._jobs, group, job)
+
+    def close(self) -> None:
+        """Cancel the jobs that wait, and stop the workers."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+            for _, _, future in self._jobs:
+                future.cancel()
+        for worker in self._workers:
+            worker.close()
+
+    def _put(
+        self, queue: list[_Queued], group: int, job: ProofJob | Path
+    ) -> Future[list[ProofResult]]:
+        future: Future[list[ProofResult]] = Future()
+        with self._changed:
+            queue.append((group, job, future))
+            queue.sort(key=lambda item: item[0])
+            self._changed.notify_all()
+        return future
+
+    def _serve(self, worker: Prover, loads: list[_Queued]) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._closed or loads or self._jobs)
+                if self._closed:
+                    return
+                _, job, future = (loads or self._jobs).pop(0)
+            settle(partial(worker.run, job), future)
+
+
+class ProofBatcher:
+    """Proves a group's calls in batches, as they finish.
+
+    A group ends with its longest completion, long after most of its tokens exist. Waiting for that
+    would leave the provers idle early in a window, and swamp them at its end.
+    """
+
+    def __init__(self, pool: ProverPool, job: ProofJob, group: int) -> None:
+        """`job` has all but the calls."""
+        self._pool, self._job, self._group = pool, job, group
+        self._waiting: dict[int, Call] = {}
+        self._sent: list[tuple[list[int], Future[list[ProofResult]]]] = []
+
+    def add(self, slot: int, call: Call) -> None:
+        """Take a slot's call, and send a batch if there are enough tokens for one."""
+        self._waiting[slot] = call
+        tokens = sum(len(each.completion) for each in self._waiting.values())
+        if tokens >= max(_LEAST_TOKENS, _PROMPTS_WORTH * len(call.prompt)):
+            self.flush()
+
+    def flush(self) -> None:
+        """Send the calls that wait, however few."""
+        if waiting := self._waiting:
+            job, self._waiting = replace(self._job, calls=list(waiting.values())), {}
+            self._sent.append((list(waiting), self._pool.submit(job, self._group)))
+
+    async def results(self) -> list[ProofResult]:
+        """Wait for the batches that were sent, and return their results by slot."""
+        by_slot: dict[int, ProofResult] = {}
+        for slots, future in self._sent:
+            by_slot.update(zip(slots, await asyncio.wrap_future(future), strict=True))
+        return [by_slot[slot] for slot in sorted(by_slot)]
+
+    def close(self) -> None:
+        """Withdraw the batches that no worker has begun."""
+        for _, future in self._sent:
+            future.cancel()
