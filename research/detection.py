@@ -12,8 +12,9 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
+from grail.miner.prover_pool import ProverPool
+
 from grail.localnet.cheats import MINERS
-from grail.miner.provers import Provers
 from grail.model.files import resolve_model
 from tests.support.models import CPU_BF16, SMOL
 from tests.support.net import Net
@@ -31,7 +32,7 @@ STALE_LEARNING_RATES = (1e-6, 4e-5)
 
 
 def observe(net: Net, name: str, windows: list[int]) -> list[dict]:
-    """What the validator made of each window, before any judging across windows."""
+    """Mine these windows, and return the validator's verdicts on each."""
     miner = net.miner(name, MINERS[name]) if name in MINERS else net.miner(name)
     validator, records = net.validator(), []
     for window in windows:
@@ -49,6 +50,7 @@ def observe(net: Net, name: str, windows: list[int]) -> list[dict]:
 
 
 def compact(audit) -> dict:
+    """Return what `research.records` needs of an audit."""
     verdicts = [
         [
             v.group,
@@ -62,7 +64,8 @@ def compact(audit) -> dict:
     return {"claimed": audit.claimed, "void": audit.void is not None, "verdicts": verdicts}
 
 
-def measure(proof: str, name: str, provers: Provers, model: Path, **settings) -> list[dict]:
+def measure(proof: str, name: str, provers: ProverPool, model: Path, **settings) -> list[dict]:
+    """Record one kind of miner on a subnet of its own."""
     with tempfile.TemporaryDirectory() as folder:
         settings = COMMON | SETTINGS[proof] | settings
         net = Net(Path(folder), model, provers, CPU_BF16, proof=proof, **settings)
@@ -78,12 +81,12 @@ def measure(proof: str, name: str, provers: Provers, model: Path, **settings) ->
 
 def main(proof: str) -> None:
     model, results = resolve_model(SMOL), {}
-    CPU_BF16.apply()
+    CPU_BF16.activate()
     # Few completions reach a natural end within 64 tokens, and this cheat needs one.
     longer = {"nudge-eos": {"gen_max_tokens": 256}} if proof == "v6" else {}
     runs = [(name, name, longer.get(name, {})) for name in ("honest", *MINERS) if name != "stale"]
     runs += [(f"stale, lr {lr:g}", "stale", {"trainer_lr": lr}) for lr in STALE_LEARNING_RATES]
-    with closing(Provers([CPU_BF16])) as provers:
+    with closing(ProverPool([CPU_BF16])) as provers:
         for label, name, settings in runs:
             print(label, file=sys.stderr, flush=True)
             results[label] = measure(proof, name, provers, model, **settings)

@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 from statistics import fmean
 
-from grail.ops.report.chart import line_chart
+from grail.ops.report import line_chart
 from research.records import RESULTS
 
 FIGURE = Path(__file__).parent.parent / "docs" / "images" / "objectives.svg"

@@ -1,19 +1,25 @@
 """The measured verdicts of `research.detection`, as pools to draw audits from."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
+from grail.proof import PROOFS
 from grail.protocol.policy import DEFAULT_TOLERANCES, EnvSpec, Policy, Sampling
+from grail.protocol.revision import Tally, revision_for
 from grail.protocol.verdict import Breach, Outcome, Verdict
 
 RESULTS = Path(__file__).parent / "results"
+REVISION = revision_for("mainnet", 1)
 
 
 def windows_of(proof: str) -> dict[str, list[dict]]:
+    """Read each miner's recorded windows under a proof."""
     return json.loads((RESULTS / f"verdicts-{proof}.json").read_text())
 
 
 def verdict(tokens: int, margin_sum: float, checks: dict[str, bool], strained: int = 0) -> Verdict:
+    """Rebuild a verdict from its record. `checks` says of each breach if it is conclusive."""
     breaches = tuple(
         Breach(check=name, detail="", conclusive=sure) for name, sure in checks.items()
     )
@@ -30,12 +36,13 @@ def verdict(tokens: int, margin_sum: float, checks: dict[str, bool], strained: i
 
 
 def pool(windows: list[dict], group: int | None = None) -> list[Verdict]:
+    """Return the verdicts of these windows, or of one group in each."""
     rows = (row for window in windows for row in window["verdicts"])
     return [verdict(*row[1:]) for row in rows if group in (None, row[0])]
 
 
 def policy(proof: str, max_tokens: int = 64) -> Policy:
-    """As far as judging looks, the one that the verdicts were measured under."""
+    """Return the policy that the verdicts were measured under, as far as judging reads it."""
     return Policy(
         run_id="0" * 16,
         revision=1,
@@ -49,3 +56,9 @@ def policy(proof: str, max_tokens: int = 64) -> Policy:
         tolerances=DEFAULT_TOLERANCES,
         tokenizer_digest="0" * 64,
     )
+
+
+def find_failure(policy: Policy, verdicts: Sequence[Verdict], earlier: Tally) -> Breach | None:
+    """Judge an audit as a validator does under this policy."""
+    rate = PROOFS[policy.proof].honest_rejection_rate
+    return REVISION.find_failure(verdicts, earlier, policy, rate)

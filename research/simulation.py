@@ -12,13 +12,11 @@ import random
 import sys
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import fmean, stdev
 
 import numpy as np
-from grail.protocol.audit import audit_sample, audit_sizes
-from grail.protocol.judging import window_credit
-from grail.protocol.weights import compute_weights
 
 from grail.network.wallet import Hotkey
 from grail.protocol.constants import MAINNET
@@ -26,7 +24,7 @@ from grail.protocol.hashing import tagged_hash
 from grail.protocol.verdict import Outcome, Verdict
 from grail.reports import MinerAudit
 from grail.validator.history import History
-from research.records import RESULTS, policy, pool, verdict, windows_of
+from research.records import RESULTS, REVISION, find_failure, policy, pool, verdict, windows_of
 
 HOTKEYS = 256
 CAP = MAINNET.group_cap
@@ -37,6 +35,8 @@ U16 = 65535
 
 @dataclass(frozen=True)
 class Strategy:
+    """How some of the hotkeys mine."""
+
     name: str
     groups: int = CAP  # claimed in a window that it works in
     made_up: int = 0  # of them, at no cost
@@ -87,12 +87,12 @@ class Work:
         self._gentle = verdict(0, 0, {"draw": False})
 
     def _cut_point(self, share: float) -> tuple[int, float]:
-        """Where it cuts, and how often when it gets there. Runaways are spotted at 3,000."""
+        """Return where a miner cuts, and how often once there. It spots runaways at 3,000."""
         point = min(3000, int(np.quantile(self.lengths, 1 - share)))
         return point, min(1, share / float(np.mean(np.array(self.lengths) > point)))
 
     def cost(self, strategy: Strategy) -> float:
-        """Tokens generated, as a share of an honest miner's at the cap."""
+        """Return the tokens generated, as a share of an honest miner's at the cap."""
         share = (strategy.groups - strategy.made_up) / CAP / strategy.works_one_in
         if strategy.cuts:
             point, chance = self.cut_at[strategy.cuts]
@@ -102,6 +102,7 @@ class Work:
         return float(share)
 
     def verdict(self, strategy: Strategy, group: int, rng: random.Random) -> Verdict:
+        """Draw the verdict on one rollout of a group."""
         if group < strategy.made_up:
             return rng.choice(self.made_up).model_copy(update={"group": group})
         length = rng.choice(self.lengths)
@@ -115,34 +116,36 @@ class Work:
 
 
 def audit_window(miners, window: int, work: Work, rng: random.Random) -> list[MinerAudit]:
+    """Audit every miner that works in this window."""
     challenge = tagged_hash("simulation", window)
     working = {h: s for h, s in miners.items() if window // 30 % s.works_one_in == 0}
-    sizes = audit_sizes({hotkey: strategy.groups for hotkey, strategy in working.items()}, MAINNET)
+    sizes = REVISION.audit_sizes({hotkey: strategy.groups for hotkey, strategy in working.items()})
     audits = []
     for hotkey, strategy in working.items():
-        sample = audit_sample(challenge, hotkey, strategy.groups, sizes[hotkey], MAINNET)
+        sample = REVISION.audit_sample(challenge, hotkey, strategy.groups, sizes[hotkey])
         if strategy.withholds and min(sample) < strategy.made_up:
             audits.append(MinerAudit(hotkey=hotkey, credit=0.0))
             continue
         verdicts = tuple(
             work.verdict(strategy, g, rng) for g, slots in sample.items() for _ in slots
         )
-        credit = window_credit(strategy.groups, verdicts, POLICY.sampling, MAINNET)
+        credit = REVISION.window_credit(strategy.groups, verdicts, POLICY.sampling)
         audits.append(MinerAudit(hotkey=hotkey, credit=credit, verdicts=verdicts))
     return audits
 
 
 def simulate(windows: int, work: Work) -> dict[Strategy, tuple[float, float, int]]:
-    """Each strategy's pay per compute over the honest one's, its standard error, and failures."""
+    """Return each strategy's pay per compute over honest work's, its error and failures."""
     players = [strategy for strategy in (HONEST, *STRATEGIES) for _ in range(strategy.hotkeys)]
     miners = {Hotkey.from_seed(n.to_bytes(32)).address: s for n, s in enumerate(players)}
     history, rng = History(Path(":memory:"), MAINNET), random.Random(0)
     pay, failures = defaultdict(float), defaultdict(int)
     for window in range(0, 30 * windows, 30):
-        for audit in history.judge(window, audit_window(miners, window, work, rng), POLICY):
+        audits = audit_window(miners, window, work, rng)
+        for audit in history.judge(window, audits, partial(find_failure, POLICY)):
             failures[miners[audit.hotkey]] += audit.failure is not None
         if (window // 30 + 1) % MAINNET.weight_interval_windows == 0:
-            weights = compute_weights(history.mean_credits(window), "owner", MAINNET)
+            weights = REVISION.weights(history.mean_credits(window), "owner")
             for hotkey, weight in weights.items():
                 pay[hotkey] += round(weight / weights["owner"] * U16)
 
@@ -156,10 +159,10 @@ def simulate(windows: int, work: Work) -> dict[Strategy, tuple[float, float, int
 
 
 def smallest_paid_output(rivals: int) -> int:
-    """The least credit whose weight survives the chain's rounding, beside miners at the cap."""
+    """Find the least credit whose weight survives the chain's rounding, beside capped miners."""
     others = {str(n): float(MAINNET.rollout_cap) for n in range(rivals)}
     for credit in range(MAINNET.rollout_cap + 1):
-        weights = compute_weights(others | {"us": credit}, "owner", MAINNET)
+        weights = REVISION.weights(others | {"us": credit}, "owner")
         if round(weights["us"] / weights["owner"] * U16):
             return credit
     raise SystemExit("even the cap rounds to zero")

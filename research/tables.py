@@ -8,19 +8,18 @@ the cheat's recorded verdicts, and judged by the protocol's own code.
 
 import random
 
-from grail.protocol.judging import Tally, find_failure, tally, window_credit
-
 from grail.protocol.constants import MAINNET
+from grail.protocol.revision import Tally
 from grail.protocol.verdict import Outcome
-from research.records import policy, pool, windows_of
+from research.records import REVISION, find_failure, policy, pool, windows_of
 
 AUDIT_SIZE = 8
 RUNS = 2000
 PADDING = 0.1
 
 
-def drawer(name: str, records: dict[str, list[dict]], rng: random.Random):
-    """A function that draws one audit's verdicts, or None for a window that earns nothing."""
+def audit_sampler(name: str, records: dict[str, list[dict]], rng: random.Random):
+    """Return a function that draws an audit's verdicts, or None if the window earns nothing."""
     windows = records[name]
     if name in ("pad", "withhold"):
         # On the local network one group in two is padding, and on a full one a tenth.
@@ -40,15 +39,16 @@ def drawer(name: str, records: dict[str, list[dict]], rng: random.Random):
 
 
 def rates(name: str, proof: str) -> str:
+    """Return a miner's cells of the table."""
     rng, rules = random.Random(0), policy(proof)
-    draw = drawer(name, windows_of(proof), rng)
+    draw = audit_sampler(name, windows_of(proof), rng)
     noticed = at_once = within_history = credit = 0
     for _ in range(RUNS):
         earlier = Tally()
         for window in range(MAINNET.history_windows):
             drawn = draw()
             audit = [v.model_copy(update={"group": n}) for n, v in enumerate(drawn or ())]
-            failed = find_failure(audit, earlier, rules) is not None
+            failed = find_failure(rules, audit, earlier) is not None
             if window == 0:
                 noticed += (
                     drawn is None or any(v.outcome == Outcome.REJECTED for v in audit) or failed
@@ -57,12 +57,12 @@ def rates(name: str, proof: str) -> str:
                 credit += (
                     0
                     if failed
-                    else window_credit(MAINNET.group_cap, audit, rules.sampling, MAINNET)
+                    else REVISION.window_credit(MAINNET.group_cap, audit, rules.sampling)
                 )
             if failed:
                 within_history += 1
                 break
-            earlier += tally(audit)
+            earlier += Tally.of(audit)
     shares = (noticed, at_once, within_history, credit / MAINNET.rollout_cap)
     return " | ".join(f"{100 * share / RUNS:.0f}" for share in shares)
 

@@ -11,9 +11,10 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
-from grail.localnet.cheats.forging import FakeReward
+from grail.miner.prover_pool import ProverPool
+
+from grail.localnet.cheats import MINERS
 from grail.localnet.plan import PLAN_FILE, Plan
-from grail.miner.provers import Provers
 from tests.support.models import CPU, write_tiny_model
 from tests.support.net import Net
 
@@ -29,13 +30,13 @@ if __name__ == "__main__":
     os.chdir(folder)  # so that no file names a path of this machine
     small = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 4}
     model = write_tiny_model(Path("model"), tie_word_embeddings=True, **small)
-    with closing(Provers([CPU])) as provers:
+    with closing(ProverPool([CPU])) as provers:
         net = Net(
             Path(), model, provers, trainer_steps_per_window=2, trainer_max_uses=3, **SETTINGS
         )
         validator = net.validator()
         net.miner("miner").mine(30)
-        net.miner("cheat", FakeReward).mine(30)
+        net.miner("cheat", MINERS["fake-reward"]).mine(30)
         net.train(30)
         net.report(validator)
         net.ledger.advance(64)

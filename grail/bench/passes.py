@@ -1,10 +1,9 @@
 """Proving, verifying and generating, each beside the usual way to do it with `transformers`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from threading import Event
 from typing import Any
 
 import numpy as np
@@ -12,34 +11,35 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from grail.bench.timing import Figures, measure
-from grail.generate.engine import Engine, Request
+from grail.generate.engine import Engine, SamplingParams
+from grail.generate.rollouts import generate_tokens
 from grail.generate.torch_engine import TorchEngine
-from grail.miner.proof import ProofJob, prove
-from grail.model.device import Placement
+from grail.miner.prover import prove
+from grail.model.device import DeviceConfig
 from grail.model.files import CONFIG_FILE, read_json
 from grail.model.language_model import LanguageModel
 from grail.network.wallet import Hotkey
+from grail.proof.v6 import ProofV6
 from grail.protocol.constants import MAINNET
-from grail.protocol.episode import Group, Rollout, Tokens
+from grail.protocol.episode import Call, Episode, Group, Tokens
 from grail.protocol.errors import ConfigError
 from grail.protocol.policy import Sampling
-from grail.protocol.seeds import Assignment, rollout_seed
+from grail.protocol.seeds import Assignment
 from grail.submissions.writer import sign_group
-from grail.verify.examine import Rules
-from grail.verify.verifier import examine_group
+from grail.verifier import Verifier
 
 _SLOTS = range(MAINNET.group_size)
 _TEMPERATURE = 0.7
 _HOTKEY = Hotkey.from_seed(bytes(32))
-_ASSIGNMENT = Assignment(_HOTKEY.address, 0, b"bench", "", "sglang", "v6")
+_ASSIGNMENT = Assignment(_HOTKEY.address, 0, b"bench", "", "sglang")
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Every completion has the same length, so the baseline pays for no padding."""
+    """A model and a group's shape. All completions are as long, so no baseline pays for padding."""
 
     folder: Path
-    placement: Placement
+    device: DeviceConfig
     prompt_tokens: int
     completion_tokens: int
     repeats: int
@@ -60,7 +60,8 @@ class Workload:
         return int(read_json(self.folder / CONFIG_FILE)["vocab_size"])
 
     def model(self) -> LanguageModel:
-        model = LanguageModel(self.placement)
+        """Load the model as our nodes do."""
+        model = LanguageModel(self.device)
         model.load(self.folder)
         if self.prompt_tokens + self.completion_tokens > model.context_length:
             raise ConfigError(
@@ -69,22 +70,28 @@ class Workload:
         return model
 
     def stock_model(self) -> Any:
-        model: Any = AutoModelForCausalLM.from_pretrained(self.folder, dtype=self.placement.dtype)
-        return model.to(self.placement.device)
+        """Load the model as plain `transformers` does, for the baseline."""
+        model: Any = AutoModelForCausalLM.from_pretrained(
+            self.folder, dtype=self.device.torch_dtype
+        )
+        return model.to(self.device.torch_device)
 
-    def request(self, number: int) -> Request:
-        """Its prompt is noise. After a text, completions would share their beginnings."""
+    def request(self, number: int) -> tuple[Tokens, list[int]]:
+        """Return a group's seeds and random prompt. After a text, completions would begin alike."""
         rng = np.random.default_rng(number)
         prompt = rng.integers(self._vocabulary, size=self.prompt_tokens, dtype=np.int32)
-        return Request(number, prompt, [rollout_seed(_ASSIGNMENT, number, s) for s in _SLOTS])
+        return prompt, [_ASSIGNMENT.episode_seed(number, slot) for slot in _SLOTS]
 
-    def made_up_completions(self, model: LanguageModel) -> list[Tokens]:
-        shape = (len(_SLOTS), self.completion_tokens)
-        return list(np.random.default_rng(0).integers(len(model.head), size=shape, dtype=np.int32))
+    def made_up_calls(self) -> list[Call]:
+        """Return a group's calls, with random completions."""
+        (prompt, _), shape = self.request(0), (len(_SLOTS), self.completion_tokens)
+        rows = np.random.default_rng(0).integers(self._vocabulary, size=shape, dtype=np.int32)
+        return [Call(prompt, completion) for completion in rows]
 
     def compare(
         self, ours: Callable[[], object], baseline: Callable[[Any], object], groups: int = 1
     ) -> Figures:
+        """Time `ours` and `baseline`, which is given the stock model, on this many groups."""
         stock = self.stock_model() if self.has_baseline else None
         own, *other = measure([ours, lambda: baseline(stock)] if stock else [ours], self.repeats)
         rollouts = groups * len(_SLOTS)
@@ -94,7 +101,7 @@ class Workload:
         )
         return {
             "ratio": other[0].seconds / own.seconds if other else None,
-            "dtype": str(self.placement.dtype).removeprefix("torch."),
+            "dtype": str(self.device.torch_dtype).removeprefix("torch."),
             "tokens_per_second": tokens / own.seconds,
             "baseline_tokens_per_second": tokens / other[0].seconds if other else None,
             "rollouts_per_window": round(rollouts * window / own.seconds),
@@ -103,56 +110,53 @@ class Workload:
         }
 
 
-def padded_logprobs(stock: Any, prompt: Tokens, completions: list[Tokens]) -> torch.Tensor:
-    """The baseline: one row per rollout, and logits at every position."""
-    rows = np.stack([np.concatenate((prompt, completion)) for completion in completions])
+def padded_logprobs(stock: Any, calls: Sequence[Call]) -> torch.Tensor:
+    """Score calls of one shape as the baseline does: a row each, and logits at every position."""
+    rows = np.stack([np.concatenate((call.prompt, call.completion)) for call in calls])
+    start = len(calls[0].prompt)
     tokens = torch.from_numpy(rows).to(stock.device, torch.int64)
-    logits: torch.Tensor = stock(tokens, use_cache=False).logits[:, len(prompt) - 1 : -1]
-    return logits.float().log_softmax(dim=2).gather(2, tokens[:, len(prompt) :, None])
+    logits: torch.Tensor = stock(tokens, use_cache=False).logits[:, start - 1 : -1]
+    return logits.float().log_softmax(dim=2).gather(2, tokens[:, start:, None])
 
 
 @torch.inference_mode()
 def measure_prove(work: Workload) -> Figures:
-    model, prompt = work.model(), work.request(0).prompt
-    completions = work.made_up_completions(model)
-    job = ProofJob.pack(work.folder, _ASSIGNMENT, prompt, completions)
+    """Time the miner's proof pass on a group."""
+    model, calls = work.model(), work.made_up_calls()
     return work.compare(
-        lambda: prove(model, job), lambda stock: padded_logprobs(stock, prompt, completions)
+        lambda: prove(model, ProofV6(), calls, _ASSIGNMENT),
+        lambda stock: padded_logprobs(stock, calls),
     )
 
 
 @torch.inference_mode()
 def measure_verify(work: Workload) -> Figures:
-    """All checks but the environment's, on honest rollouts."""
-    model, request = work.model(), work.request(0)
-    [(_, completions)] = TorchEngine(model, 1).generate(
-        [request], work.sampling, frozenset(), Event()
-    )
-    proofs = prove(model, ProofJob.pack(work.folder, _ASSIGNMENT, request.prompt, completions))
-    rollouts = (
-        Rollout(c, p.logprobs, p.sketch, 0) for c, p in zip(completions, proofs, strict=True)
-    )
-    group = sign_group(_HOTKEY, _ASSIGNMENT, Group(0, request.prompt, tuple(rollouts)))
-    rules, accepted = Rules("v6", sampling=work.sampling, stop_ids=frozenset()), []
+    """Time all checks but the environment's, on an honest group."""
+    model, (prompt, seeds) = work.model(), work.request(0)
+    params, proof = SamplingParams(work.sampling, frozenset()), ProofV6(work.sampling, frozenset())
+    [completions] = generate_tokens(TorchEngine(model, 1), [(prompt, seeds)], params)
+    calls = [Call(prompt, completion) for completion in completions]
+    proved = zip(calls, prove(model, ProofV6(), calls, _ASSIGNMENT), strict=True)
+    episodes = tuple(Episode((call,), 0, evidence) for call, evidence in proved)
+    group, accepted = sign_group(_HOTKEY, proof, _ASSIGNMENT, Group(0, episodes)), []
 
     def verify() -> None:
-        results = examine_group(model, rules, _ASSIGNMENT, group, _SLOTS, b"bench")
-        accepted.append(sum("draw" in r.findings and not r.breaches for r in results))
+        results = Verifier(model, proof).verify(_ASSIGNMENT, group, _SLOTS, b"bench")
+        accepted.append(sum("draw" in r.findings and not r.verdict.breaches for r in results))
 
-    figures = work.compare(
-        verify, lambda stock: padded_logprobs(stock, request.prompt, completions)
-    )
+    figures = work.compare(verify, lambda stock: padded_logprobs(stock, calls))
     return figures | {"accepted": min(accepted)}
 
 
 @torch.inference_mode()
 def measure_generate(work: Workload, engine: Engine, groups: int) -> Figures:
+    """Time an engine on this many groups at once."""
     engine.load(work.folder, work.prompt_tokens + work.completion_tokens)
     # New prompts in each turn, or a server's prefix cache would hold them.
     turns = [
         [work.request(turn * groups + n) for n in range(groups)] for turn in range(work.repeats)
     ]
-    prompts = np.repeat([request.prompt for request in turns[0]], len(_SLOTS), axis=0)
+    prompts = np.repeat([prompt for prompt, _ in turns[0]], len(_SLOTS), axis=0)
 
     def baseline(stock: Any) -> None:
         tokens = torch.from_numpy(prompts).to(stock.device, torch.int64)
@@ -168,8 +172,5 @@ def measure_generate(work: Workload, engine: Engine, groups: int) -> Figures:
             max_new_tokens=work.completion_tokens,
         )
 
-    return work.compare(
-        lambda: list(engine.generate(turns.pop(), work.sampling, frozenset(), Event())),
-        baseline,
-        groups,
-    )
+    params = SamplingParams(work.sampling, frozenset())
+    return work.compare(lambda: generate_tokens(engine, turns.pop(), params), baseline, groups)

@@ -15,18 +15,16 @@ from grail.bench.stand_in import StandInNetwork
 from grail.bench.timing import Figures
 from grail.checkpoint.cache import CheckpointCache
 from grail.checkpoint.feed import CheckpointFeed
-from grail.envs.task import Task
 from grail.model.attention import Attend
-from grail.model.device import Placement
+from grail.model.device import DeviceConfig
 from grail.model.language_model import LanguageModel
 from grail.network.subnet import Subnet
-from grail.protocol.audit import audit_sample, audit_sizes
+from grail.proof.v6 import make_sketch
 from grail.protocol.commitment import Seal, SealKind
 from grail.protocol.constants import MAINNET
-from grail.protocol.episode import Group, Rollout
+from grail.protocol.episode import Call, Episode, Evidence, Group
 from grail.protocol.hashing import sha256_hex
-from grail.protocol.seeds import Assignment, beacon_round, challenge_randomness
-from grail.protocol.sketch import make_sketch
+from grail.protocol.seeds import beacon_round, challenge_randomness
 from grail.protocol.verdict import Outcome
 from grail.reports import read_report
 from grail.submissions.format import (
@@ -39,17 +37,18 @@ from grail.submissions.format import (
 )
 from grail.submissions.writer import sign_group
 from grail.telemetry.events import Events
-from grail.trainer.recipe import Recipe
+from grail.trainer.run import Run
 from grail.validator.history import History
 from grail.validator.validator import Validator
+from grail.window import WindowContext
 
 _WINDOW = MAINNET.window_blocks
 _STATE = torch.arange(1.0, 33.0)
 _WORD = 2
 
 
-class _SureModel(LanguageModel):
-    """Always says one word, so honest rollouts need no engine."""
+class _ConstantModel(LanguageModel):
+    """Always predicts one word, so honest episodes need no engine."""
 
     def load(self, folder: Path) -> None:
         pass
@@ -62,40 +61,35 @@ class _SureModel(LanguageModel):
     def context_length(self) -> int:
         return 2**20
 
-    def states(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        return _STATE.expand(*tokens.shape, -1)
+    def hidden_states(self, input_ids: Tensor, position_ids: Tensor, attend: Attend) -> Tensor:
+        return _STATE.expand(*input_ids.shape, -1)
 
 
-def measure_scale(scratch: Path, recipe: Recipe, miners: int) -> Figures:
-    """The time has the stand-in's scoring and a simple grader too, so it errs on the high side."""
-    network = StandInNetwork(scratch, recipe, miners)
+def measure_scale(scratch: Path, run: Run, miners: int) -> Figures:
+    """Time the audit of a window in which this many miners have sealed the cap.
+
+    That includes the constant model's scoring and a simple grader, so it errs on the high side.
+    """
+    network = StandInNetwork(scratch, run, miners)
     subnet, ledger = network.trainer, network.ledger
     ledger.advance(_WINDOW)
     feed = CheckpointFeed(subnet, CheckpointCache(scratch / "cache"))
-    checkpoint = feed.for_window(_WINDOW)
-    task = Task.open(checkpoint.manifest.policy, checkpoint.folder)
+    context = WindowContext.open(subnet, feed, _WINDOW)
 
     # Only here can the challenge be known early. It spares us writing the groups that go unread.
     block = ledger.block(_WINDOW + MAINNET.challenge_offset)
     pulse = ledger.derive("beacon", beacon_round(block.timestamp + MAINNET.challenge_delay_seconds))
     challenge = challenge_randomness(block.hash, pulse)
-    sizes = audit_sizes({hotkey.address: MAINNET.group_cap for hotkey in network.others}, MAINNET)
-    randomness = subnet.window_randomness(_WINDOW)
+    revision, cap = context.revision, MAINNET.group_cap
+    sizes = revision.audit_sizes({hotkey.address: cap for hotkey in network.others})
     for hotkey in network.others:
-        assignment = Assignment(
-            hotkey.address, _WINDOW, randomness, checkpoint.digest, "sglang", "v6"
-        )
-        sample = audit_sample(
-            challenge, hotkey.address, MAINNET.group_cap, sizes[hotkey.address], MAINNET
-        )
-        _submit(network.connect(hotkey), task, assignment, list(sample))
+        sample = revision.audit_sample(challenge, hotkey.address, cap, sizes[hotkey.address])
+        _submit(network.connect(hotkey), context, list(sample))
     ledger.advance(_WINDOW + MAINNET.audit_offset)
 
     with closing(History(scratch / "history.sqlite", MAINNET)) as history:
-        model, started = (
-            _SureModel(Placement(torch.device("cpu"), torch.float32)),
-            time.perf_counter(),
-        )
+        model = _ConstantModel(DeviceConfig(device="cpu", dtype="float32"))
+        started = time.perf_counter()
         Validator(subnet, feed, [model], history, Events(scratch)).validate(_WINDOW)
         seconds = time.perf_counter() - started
     report = read_report(subnet.store, subnet.hotkey.address, _WINDOW)
@@ -104,24 +98,26 @@ def measure_scale(scratch: Path, recipe: Recipe, miners: int) -> Figures:
         "overhead_s": seconds,
         "peak_memory_bytes": peak * (1 if sys.platform == "darwin" else 1024),
         "miners": len(report.miners),
-        "tokens": recipe.sampling.max_tokens,
+        "tokens": context.policy.sampling.max_tokens,
         "claimed_rollouts": sum(audit.claimed for audit in report.miners),
         "accepted": sum(audit.count(Outcome.ACCEPTED) for audit in report.miners),
         "audited": sum(len(audit.verdicts) for audit in report.miners),
     }
 
 
-def _submit(subnet: Subnet, task: Task, assignment: Assignment, sampled: list[int]) -> None:
-    """A manifest at the cap, in which the unsampled groups share the bytes of a sampled one."""
+def _submit(subnet: Subnet, context: WindowContext, sampled: list[int]) -> None:
+    """Seal a manifest at the cap, whose unsampled groups share the bytes of a sampled one."""
+    task, assignment = context.task, context.assignment(subnet.hotkey.address, "sglang")
     length = task.policy.sampling.max_tokens
     tokens, sketch = np.full(length, _WORD, np.int32), make_sketch(_STATE.expand(length, -1))
-    rollout = Rollout(tokens, np.zeros(length, np.float32), sketch, 0)
+    evidence = Evidence(np.zeros(length, np.float32), sketch)
     prefix, entries = submission_prefix(assignment.hotkey, _WINDOW), {}
     for part, number in enumerate(sampled):
         prompt = task.assigned_prompt(assignment, number)
-        graded = replace(rollout, reward=task.grade(prompt, tokens).reward)
-        group = Group(number, prompt.tokens, (graded,) * MAINNET.group_size)
-        data = encode_group(sign_group(subnet.hotkey, assignment, group))
+        episode = Episode((Call(prompt.tokens, tokens),), evidence=evidence)
+        graded = replace(episode, reward=task.grade(prompt, episode).reward)
+        group = Group(number, (graded,) * MAINNET.group_size)
+        data = encode_group(sign_group(subnet.hotkey, context.proof, assignment, group))
         subnet.store.write(prefix + part_name(part), data)
         entries[number] = GroupEntry(
             number=number, part=part, offset=0, length=len(data), sha256=sha256_hex(data)
@@ -132,7 +128,7 @@ def _submit(subnet: Subnet, task: Task, assignment: Assignment, sampled: list[in
         checkpoint=assignment.checkpoint,
         randomness=assignment.randomness.hex(),
         noise=assignment.noise,
-        proof=assignment.proof,
+        proof=context.proof.version,
         groups=tuple(
             entries.get(number, entries[sampled[0]]).model_copy(update={"number": number})
             for number in range(MAINNET.group_cap)

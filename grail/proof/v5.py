@@ -116,12 +116,6 @@ class ProofV5(Proof):
         return {"distribution": next(breaches, None)}
 
 
-def unhex(text: str) -> bytes:
-    """Read hex that may have a prefix or an odd length."""
-    digits = text.strip().lower().removeprefix("0x")
-    return bytes.fromhex(digits.zfill(len(digits) + len(digits) % 2))
-
-
 def prf(label: bytes, parts: Sequence[bytes], size: int) -> bytes:
     """Derive `size` pseudo-random bytes from labelled parts."""
     return hashlib.shake_256(label + b"||" + b"||".join(parts)).digest(size)

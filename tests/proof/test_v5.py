@@ -14,6 +14,12 @@ def cases(name):
     return pytest.mark.parametrize("case", vectors(f"v5/{name}.json")["cases"])
 
 
+def unhex(text):
+    """Read hex that may have a prefix or an odd length."""
+    digits = text.strip().lower().removeprefix("0x")
+    return bytes.fromhex(digits.zfill(len(digits) + len(digits) % 2))
+
+
 def tokens(values):
     return np.array(values, np.int64).astype(np.int32)
 
@@ -26,7 +32,7 @@ def test_prf(case):
 
 @cases("r_vec")
 def test_coefficients(case):
-    assert v5.coefficients(v5.unhex(case["randomness"])).tolist() == case["r_vec"]
+    assert v5.coefficients(unhex(case["randomness"])).tolist() == case["r_vec"]
 
 
 def test_buckets():
@@ -37,7 +43,7 @@ def test_buckets():
 @cases("sketches")
 def test_sketch(case):
     hidden = torch.tensor([case["hidden"]], dtype=torch.bfloat16)
-    sketch = v5.make_sketch(hidden, v5.unhex(case["randomness"]))
+    sketch = v5.make_sketch(hidden, unhex(case["randomness"]))
     assert int.from_bytes(sketch, "little") == case["sketch"]
 
 
@@ -52,15 +58,13 @@ def test_verdicts_at_the_tolerances_edge(edge):
     assert v5.sketch_distance(edge["claimed"], case["sketch"]) == edge["distance"]
     states = torch.tensor(case["hidden"]).expand(position + 1, -1)
     claims = np.full(position + 1, edge["claimed"], "<i4").tobytes()
-    breach = v5._check_sketch(claims, states, v5.unhex(case["randomness"]), [position], 0)
+    breach = v5._check_sketch(claims, states, unhex(case["randomness"]), [position], 0)
     assert (breach is None) == edge["accepted"]
 
 
 @cases("challenge_indices")
 def test_challenge_indices(case):
-    indices = v5.challenge_indices(
-        tokens(case["tokens"]), case["start"], v5.unhex(case["randomness"])
-    )
+    indices = v5.challenge_indices(tokens(case["tokens"]), case["start"], unhex(case["randomness"]))
     assert indices == case["indices"]
 
 
@@ -75,7 +79,7 @@ def test_token_hash_and_completion_digest(case):
 def test_commit_binding(case):
     binding = v5.commit_binding(
         tokens(case["tokens"]),
-        v5.unhex(case["randomness"]),
+        unhex(case["randomness"]),
         case["model_name"],
         tokens([entry["sketch"] for entry in case["commitments"]]),
         case["layer_index"],

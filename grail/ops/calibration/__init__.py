@@ -1,1 +1,0 @@
-"""Measuring honest drift and cheats, to set tolerances. Private."""
