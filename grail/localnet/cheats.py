@@ -25,10 +25,9 @@ from grail.model.head import Draws, HeadOutput
 from grail.model.language_model import LanguageModel
 from grail.model.quantization import is_layer_matrix, rounded
 from grail.model.scoring import Scores, score_calls
-from grail.proof.base import evidence_of
 from grail.proof.v6 import TOP_K
 from grail.protocol.draw import draw_position
-from grail.protocol.episode import Call, Episode, Group, Tokens
+from grail.protocol.episode import Call, Episode, Group, Tokens, evidence_of
 from grail.protocol.errors import GrailError
 from grail.protocol.hashing import tagged_int
 from grail.runtime.loop import in_thread, run

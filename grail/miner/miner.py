@@ -68,7 +68,7 @@ class Miner:
         step, window = self.subnet.constants.window_blocks, 0
         try:
             while True:
-                with self.subnet.riding_out_outages():
+                with self.subnet.retry_on_outage():
                     sealed = self.subnet.own_seal(SealKind.SUBMISSION)
                     current = self.subnet.current_window()
                     window = max(window, sealed.window + step if sealed else 0, current)
@@ -81,7 +81,9 @@ class Miner:
         """Mine and seal one window. With `overlap`, the seal may still be under way afterwards."""
         now_working_on(window)
         try:
-            context = self.subnet.persist(partial(self.prepare, window), self._stop_block(window))
+            context = self.subnet.retry_until(
+                partial(self.prepare, window), self._stop_block(window)
+            )
         except SetUpError:
             raise
         except GrailError as error:
@@ -198,10 +200,10 @@ class Miner:
         window = context.window
         deadline = window + self.subnet.constants.seal_offset
         try:
-            seal = self.subnet.persist(writer.finish, deadline - 1)
+            seal = self.subnet.retry_until(writer.finish, deadline - 1)
             # Any sooner would replace the last window's seal before validators read it.
             self.subnet.chain.wait_for(window - 1)
-            block = self.subnet.persist(partial(self.subnet.commit, seal), deadline - 1)
+            block = self.subnet.retry_until(partial(self.subnet.commit, seal), deadline - 1)
         except OutageError as error:
             log.error("window %d is not sealed, and earns nothing: %s", window, error)
             return

@@ -5,18 +5,15 @@ from contextlib import ExitStack, closing
 from threading import Event
 
 import pytest
-import torch
 
-from grail.generate.servers.api import LaunchOptions
-from grail.generate.servers.endpoint import Endpoint
-from grail.generate.servers.engine import ServerEngine
-from grail.generate.servers.process import ServerProcess
-from grail.generate.servers.sglang import SGLang
+from grail.generate.endpoint import Endpoint
+from grail.generate.server import ServerProcess
+from grail.generate.server_api import LaunchOptions, SGLang
+from grail.generate.server_engine import ServerEngine
 from grail.generate.torch_engine import TorchEngine
-from grail.model.device import Placement
 from tests.support.engine_server import EngineServer, attached
 from tests.support.generation import assert_seeded, generate, requests
-from tests.support.models import loaded, write_tiny_model
+from tests.support.models import CPU, loaded, write_tiny_model
 
 ENGINES = [
     *("torch", "torch, vllm's noise", "sglang", "vllm"),
@@ -36,9 +33,9 @@ def engine(request, tiny, tmp_path_factory):
             server = stack.enter_context(closing(EngineServer(request.param, tiny)))
             engine = attached(server, max_running=8)
         else:
-            device = torch.device("cuda" if request.param == "cuda" else "cpu")
+            device = CPU.on("cuda" if request.param == "cuda" else "cpu")
             noise = "vllm" if "vllm" in request.param else "sglang"
-            engine = TorchEngine(loaded(tiny, Placement(device, torch.float32)), 2, noise)
+            engine = TorchEngine(loaded(tiny, device), 2, noise)
         yield stack.enter_context(closing(engine))
 
 
@@ -65,18 +62,9 @@ def test_new_weights_leave_nothing_of_the_old(engine, tiny, tmp_path):
 def test_it_takes_requests_only_as_it_has_room_and_stops_when_cancelled(engine, tiny):
     engine.load(tiny)
     waiting, cancel = iter(requests(*[4] * 12)), Event()
-    results = generate(engine, waiting, cancel=cancel)
+    results = generate(engine, waiting, is_over=cancel.is_set)
     next(results)
     cancel.set()
     assert len(list(results)) <= 3
     assert 2 <= next(waiting).number <= 6
     assert_seeded(generate(engine, requests(3)), tiny, engine.noise)
-
-
-def test_a_group_joins_the_torch_engine_before_the_batch_has_ended(tiny, monkeypatch):
-    monkeypatch.setattr("grail.generate.running._RESERVED_STEPS", 5)
-    events, engine = [], TorchEngine(loaded(tiny), 2)
-    asked = (events.append("start") or request for request in requests(3, 4, 5, 6))
-    results = [events.append("end") or result for result in generate(engine, asked, 60)]
-    assert events[:3] == ["start"] * 3
-    assert_seeded(results, tiny, "sglang", 60)

@@ -1,5 +1,6 @@
 """What only a server can do wrong."""
 
+import os
 import subprocess
 import sys
 import threading
@@ -10,19 +11,19 @@ import numpy as np
 import psutil
 import pytest
 
-from grail.generate.engine import EngineError, Request
-from grail.generate.servers import guardian
-from grail.generate.servers.api import Ask, LaunchOptions
-from grail.generate.servers.endpoint import Endpoint
-from grail.generate.servers.engine import ServerEngine
-from grail.generate.servers.process import ServerProcess
-from grail.generate.servers.sglang import SGLang
+from grail.generate import server_api
+from grail.generate.endpoint import Endpoint
+from grail.generate.engine import EngineError
+from grail.generate.server import ServerProcess
+from grail.generate.server_api import LaunchOptions, SGLang
+from grail.generate.server_engine import ServerEngine
 from grail.protocol.errors import GrailError, OutageError
+from grail.runtime.loop import run
+from grail.runtime.process import python_module
 from tests.support.engine_server import APIS, RECORDED, EngineServer, attached, stand_in_python
-from tests.support.generation import assert_seeded, generate, requests
+from tests.support.generation import Request, assert_seeded, generate, params, requests
 from tests.support.models import VOCABULARY, write_tiny_model
 from tests.support.processes import survivors
-from tests.support.records import sampling
 
 
 @pytest.fixture
@@ -79,7 +80,7 @@ def test_a_few_errors_are_retried_and_endless_ones_are_an_outage(server, engine,
     server.failures = 5
     assert_seeded(generate(engine, requests(4)), tiny, engine.noise)
     server.failures = 10**6
-    monkeypatch.setattr("grail.generate.servers.completions.HOPELESS_SECONDS", 0.5)
+    monkeypatch.setattr("grail.generate.server_engine.HOPELESS_SECONDS", 0.5)
     with pytest.raises(OutageError, match="no engine has given a token"):
         list(generate(engine, requests(4)))
 
@@ -108,7 +109,7 @@ def test_a_failed_update_still_resumes(server, engine, tiny, tmp_path):
 
 
 def test_a_server_that_was_left_paused_is_resumed(server, engine, tiny, stack, monkeypatch):
-    monkeypatch.setattr("grail.generate.servers.host.PAUSED_SECONDS", 0.3)
+    monkeypatch.setattr("grail.generate.server.PAUSED_SECONDS", 0.3)
     server.paused = True
     stack(attached(server)).load(tiny)
     assert not server.paused
@@ -119,7 +120,7 @@ def test_a_wrong_key_and_a_dead_address_are_named(tiny, stack):
     with pytest.raises(EngineError, match="GRAIL_PIPELINE_ADMIN_KEY"):
         stack(attached(server, key="wrong")).load(tiny)
     server.close()
-    with pytest.raises(EngineError, match=f"{server.url} gave no answer"):
+    with pytest.raises(EngineError, match=f"{server.url} gave no answer: ConnectionRefused"):
         stack(attached(server)).load(tiny)
 
 
@@ -145,7 +146,7 @@ def test_groups_are_balanced_and_move_off_a_dead_server(tiny, stack):
 
 @pytest.mark.parametrize("fault", ["errs", "hangs"])
 def test_a_server_that_only_looks_healthy_loses_no_group(tiny, stack, monkeypatch, fault):
-    monkeypatch.setattr("grail.generate.servers.completions.QUIET_SECONDS", 0.2)
+    monkeypatch.setattr("grail.generate.server.QUIET_SECONDS", 0.2)
     bad, good = (stack(EngineServer("sglang", tiny)) for _ in range(2))
     engine = stack(attached(bad, good))
     engine.load(tiny)
@@ -203,10 +204,10 @@ def test_a_server_that_cannot_start_says_why(tiny, tmp_path, stack):
         stack(launched("sglang", tmp_path / "b", gpus=("0", "1", "2"))).load(tiny)
 
 
-def test_the_guardian_ends_the_servers_children_when_its_parent_is_gone():
+def test_the_watchdog_ends_the_servers_children_when_its_parent_is_gone():
     server = ["sh", "-c", "sleep 600 & echo started; wait"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    command = [sys.executable, "-I", guardian.__file__, *server]
+    command = python_module("grail.generate.watchdog", *server)
     with subprocess.Popen(command, bufsize=0, start_new_session=True, **pipes) as process:
         process.stdin.write(b"key\n")
         assert process.stdout.readline() == b"started\n"
@@ -218,11 +219,54 @@ def test_sglangs_recorded_replies_are_read(tiny, stack):
     server = stack(EngineServer("sglang", tiny))
     for name, length, aborted in (("stop", 9, False), ("seeded", 32, False), ("abort", 16, True)):
         server.answer = lambda *_, name=name: (200, RECORDED[f"sglang-{name}"])
-        answer = SGLang(Endpoint(server.url)).complete(
-            Ask([1], 1, 1, sampling(), frozenset()), None
-        )
-        assert (len(answer.tokens), answer.aborted, answer.versions) == (
-            length,
-            aborted,
-            {"default"},
-        )
+        api = SGLang(Endpoint(server.url))
+        reply = run(api.complete(server_api.Request([1], 1, 1, params())))
+        assert (len(reply.tokens), reply.aborted, reply.versions) == (length, aborted, {"default"})
+
+
+def test_groups_with_an_equal_prompt_are_balanced_too(tiny, stack):
+    servers = [stack(EngineServer("sglang", tiny)) for _ in range(2)]
+    engine = stack(attached(*servers))
+    engine.load(tiny)
+    for server in servers:
+        server.gate.clear()
+    list(generate(engine, requests(4) * 2, is_over=lambda: all(s.asked() for s in servers)))
+
+
+def test_cancelling_a_call_closes_its_connection(server, engine):
+    server.gate.clear()
+    server.handlers.clear()
+    assert not list(generate(engine, requests(4), is_over=lambda: len(server.asked()) == 3))
+    for handler in server.handlers:
+        handler.connection.settimeout(10)
+    assert [handler.connection.recv(1) for handler in server.handlers] == [b""] * 3
+
+
+@pytest.mark.parametrize("drops_reused", [False, True])
+def test_connections_are_reused_and_a_stale_one_is_no_fault(tiny, stack, drops_reused):
+    server = stack(EngineServer("sglang", tiny))
+    server.drops_reused = drops_reused
+    for _ in range(400):
+        run(Endpoint(server.url).call("/ready", seconds=10))
+    assert len(server.requests) == 400 and (len(server.handlers) == 400) == drops_reused
+
+
+def test_an_error_hides_the_key_and_a_reply_has_a_limit(tiny, stack, monkeypatch):
+    server = stack(EngineServer("sglang", tiny))
+    server.answer = lambda path, body, authorization: (400, authorization)
+    with pytest.raises(EngineError, match=r'with 400: "Bearer \*\*\*"'):
+        run(Endpoint(server.url, "secret").call("/ready", seconds=10))
+    monkeypatch.setattr("grail.generate.endpoint._MAX_REPLY_BYTES", 5)
+    with pytest.raises(OutageError, match="too long"):
+        run(Endpoint(server.url, "secret").call("/ready", seconds=10))
+
+
+def test_a_proxy_in_the_environment_is_not_used(tiny, stack):
+    server, proxy = (stack(EngineServer("sglang", tiny)) for _ in range(2))
+    code = (
+        "from grail.generate.endpoint import Endpoint; from grail.runtime.loop import run; "
+        f"run(Endpoint({server.url!r}).call('/ready', seconds=10))"
+    )
+    env = os.environ | {"http_proxy": proxy.url, "all_proxy": proxy.url, "no_proxy": ""}
+    subprocess.run([sys.executable, "-c", code], env=env, check=True, timeout=60)
+    assert server.requests and not proxy.requests

@@ -1,3 +1,4 @@
+import asyncio
 from threading import Event
 from unittest.mock import Mock
 
@@ -5,9 +6,9 @@ import pytest
 
 from grail.envs.task import Task
 from grail.generate.engine import EngineError
-from grail.localnet.cheats.sampling import BestOfN
+from grail.localnet.cheats import BestOfN
 from grail.miner.miner import Miner
-from grail.miner.worker import WorkerError
+from grail.miner.prover_pool import WorkerError
 from grail.protocol.commitment import SealKind
 from grail.protocol.errors import OutageError, SetUpError
 from grail.submissions.writer import SubmissionWriter
@@ -22,21 +23,32 @@ def test_a_window_mined_early_is_not_sealed_over_the_last_one(net):
 
 
 def test_parts_upload_as_they_fill(net):
-    miner, shift, groups = net.honest_work("miner")
+    miner, context, groups = net.honest_work("miner")
     store = miner.subnet.store
-    writer = SubmissionWriter(store, miner.subnet.hotkey, shift.assignment, b"", part_bytes=1000)
+    writer = SubmissionWriter(
+        store, miner.subnet.hotkey, context, miner.engine.noise, part_bytes=1000
+    )
     for count, group in enumerate(groups, start=1):
         writer.add(group)
         assert len(store.keys("submissions/")) == count
-    miner.seal(shift, writer)
+    miner.seal(context, writer)
     assert net.audit_of(net.report(net.validator()), "miner").credit == 32
 
 
 def test_an_engine_outage_loses_no_finished_group(net):
+    generated = asyncio.Event()
+
     class Unlucky(Miner):
-        def drafts(self, shift, orders, cancel):
-            yield from super().drafts(shift, [next(orders)], cancel)
-            raise OutageError("the engine is gone")
+        async def play(self, context, request, seed):
+            if request.number:
+                await generated.wait()
+                raise OutageError("the engine is gone")
+            return await super().play(context, request, seed)
+
+        async def finish(self, context, request, playing):
+            await asyncio.gather(*playing)
+            generated.set()
+            return await super().finish(context, request, playing)
 
     net.miner("miner", Unlucky).mine(30)
     assert net.audit_of(net.report(net.validator()), "miner").credit == 16
@@ -59,21 +71,23 @@ def test_a_miner_hears_of_bad_rollouts_from_its_own_log_and_keeps_them(net, capl
 
 
 def test_a_failed_upload_is_made_up_for(net, monkeypatch):
-    miner, shift, groups = net.honest_work("miner")
+    miner, context, groups = net.honest_work("miner")
     store = miner.subnet.store
-    writer = SubmissionWriter(store, miner.subnet.hotkey, shift.assignment, b"", part_bytes=1000)
+    writer = SubmissionWriter(
+        store, miner.subnet.hotkey, context, miner.engine.noise, part_bytes=1000
+    )
     with monkeypatch.context() as patch:
         patch.setattr(store, "write", Mock(side_effect=OutageError("500")))
         writer.add(groups[0])
     writer.add(groups[1])
-    miner.seal(shift, writer)
+    miner.seal(context, writer)
     assert net.audit_of(net.report(net.validator()), "miner").credit == 32
 
 
 def test_a_miner_that_must_exit_seals_what_it_has_first(net):
     class Doomed(Miner):
-        def groups(self, shift):
-            yield min(super().groups(shift), key=lambda group: group.number)
+        def groups(self, context):
+            yield min(super().groups(context), key=lambda group: group.number)
             raise WorkerError("failed twice")
 
     with pytest.raises(WorkerError):
@@ -93,14 +107,14 @@ def test_the_next_checkpoint_is_staged_and_the_seal_overlaps_the_next_window(net
     staged, may_seal = Event(), Event()
 
     class Observed(Miner):
-        def groups(self, shift):
-            yield from super().groups(shift)
+        def groups(self, context):
+            yield from super().groups(context)
             net.ledger.advance(50)
             assert staged.wait(60)
 
-        def seal(self, shift, writer):
+        def seal(self, context, writer):
             assert may_seal.wait(60)
-            super().seal(shift, writer)
+            super().seal(context, writer)
 
     miner = net.miner("miner", Observed)
     fetch = miner.feed.for_window
@@ -115,8 +129,8 @@ def test_the_next_checkpoint_is_staged_and_the_seal_overlaps_the_next_window(net
 @pytest.mark.parametrize(("block", "sealed"), [(40, False), (50, True)])
 def test_sigterm_late_in_a_window_seals_what_is_finished(net, block, sealed):
     class Stopped(Miner):
-        def groups(self, shift):
-            yield from super().groups(shift)
+        def groups(self, context):
+            yield from super().groups(context)
             net.ledger.advance(block)
             raise SystemExit(143)
 

@@ -12,13 +12,13 @@ from pathlib import Path
 
 import numpy as np
 
-from grail.generate.engine import Request
-from grail.generate.servers.endpoint import Endpoint
-from grail.generate.servers.engine import ServerEngine
-from grail.generate.servers.sglang import SGLang
-from grail.generate.servers.vllm import VLLM
+from grail.generate.endpoint import Endpoint
+from grail.generate.engine import SamplingParams
+from grail.generate.server_api import VLLM, SGLang
+from grail.generate.server_engine import ServerEngine
 from grail.generate.torch_engine import TorchEngine
 from grail.protocol.errors import ConfigError
+from grail.runtime.loop import run
 from tests.support.models import loaded
 from tests.support.records import sampling, vectors
 
@@ -31,8 +31,15 @@ RECORDED = {
 
 
 class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"  # keeps connections open
+    disable_nagle_algorithm = True
+
     def do_GET(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "null")
+        if self.server.is_closed or (self.server.drops_reused and self in self.server.handlers):
+            self.close_connection = True
+            return
+        self.server.handlers.add(self)
         status, reply = self.server.answer(self.path, body, self.headers["Authorization"])
         data = json.dumps(reply).encode()
         self.send_response(status)
@@ -52,6 +59,7 @@ class EngineServer(ThreadingHTTPServer):
     # Faults that a test may switch on.
     abort_after = None  # tokens
     context = 10**6
+    drops_reused = False  # connections, as if each had just been idle for too long
     ignores_seeds = False
     is_hung = False
     failures = 0
@@ -63,6 +71,7 @@ class EngineServer(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.model, self.version, self.paused = loaded(Path(folder)), "default", False
         self.requests, self.lock, self.gate = [], threading.Lock(), threading.Event()
+        self.handlers, self.is_closed = set(), False
         self.gate.set()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
@@ -71,6 +80,7 @@ class EngineServer(ThreadingHTTPServer):
             super().handle_error(request, client_address)
 
     def close(self):
+        self.is_closed = True
         self.gate.set()
         self.shutdown()
         self.server_close()
@@ -121,10 +131,9 @@ class EngineServer(ThreadingHTTPServer):
             repetition_penalty=values["repetition_penalty"],
         )
         seed = random.getrandbits(63) if self.ignores_seeds else seed
-        request, stops = Request(0, np.array(prompt, np.int32), [seed]), values["stop_token_ids"]
-        engine = TorchEngine(self.model, 1, self.noise)
-        [(_, [tokens])] = engine.generate([request], settings, frozenset(stops), threading.Event())
-        tokens = tokens.tolist()[:budget]
+        stops, engine = frozenset(values["stop_token_ids"]), TorchEngine(self.model, 1, self.noise)
+        call = engine.generate(np.array(prompt, np.int32), seed, SamplingParams(settings, stops))
+        tokens = run(call).tolist()[:budget]
         if tokens and tokens[-1] in stops:
             return tokens, "stop"
         return tokens, "length" if len(tokens) == budget else "abort"

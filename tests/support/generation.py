@@ -1,14 +1,18 @@
 """Requests, and what the draw's definition makes of them."""
 
-from threading import Event
+import asyncio
+from collections import namedtuple
 
 import numpy as np
 import torch
 
-from grail.generate.engine import Request
+from grail.generate.engine import SamplingParams
+from grail.generate.rollouts import schedule
 from grail.protocol.draw import token_noise
 from tests.support.models import STOPS, VOCABULARY, random_tokens, reference_logits, reference_model
 from tests.support.records import sampling
+
+Request = namedtuple("Request", "number prompt seeds")
 
 
 def requests(*prompt_lengths):
@@ -30,9 +34,22 @@ def draw_one_by_one(model, prompt, seed, max_tokens, noise):
     return tokens
 
 
-def generate(engine, asked, max_tokens=12, cancel=None):
-    settings = sampling(max_tokens=max_tokens, temperature=0.8)
-    return engine.generate(asked, settings, frozenset(STOPS), cancel or Event())
+def params(max_tokens=12, temperature=0.8):
+    return SamplingParams(
+        sampling(max_tokens=max_tokens, temperature=temperature), frozenset(STOPS)
+    )
+
+
+def generate(engine, asked, max_tokens=12, is_over=None):
+    """Yields each request with its completions."""
+
+    def start(request):
+        return [engine.generate(request.prompt, seed, params(max_tokens)) for seed in request.seeds]
+
+    async def finish(request, calls):
+        return request, await asyncio.gather(*calls)
+
+    return schedule(engine, asked, start, finish, is_over)
 
 
 def assert_seeded(results, folder, noise, max_tokens=12):

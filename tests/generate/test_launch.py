@@ -1,19 +1,20 @@
 import pytest
 
-from grail.cli.engines import EnginePlan
-from grail.cli.settings import Settings
+from grail.generate.config import EngineConfig
+from grail.generate.launch import EnginePlan
+from grail.model.device import DeviceConfig
 from grail.protocol.errors import ConfigError
 
 
 @pytest.fixture
 def plan(monkeypatch):
-    monkeypatch.setattr("grail.cli.engines.require_installed", lambda *_: None)
+    monkeypatch.setattr("grail.generate.launch._require_installed", lambda *_: None)
 
     def plan(gpus, capability=(9, 0), device="cuda", dtype="auto", **settings):
         monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
         monkeypatch.setattr("torch.cuda.get_device_capability", lambda _: capability)
         named = {f"pipeline_{name}": value for name, value in settings.items()}
-        return EnginePlan.of(Settings(device=device, dtype=dtype, **named))
+        return EnginePlan.of(EngineConfig(**named), DeviceConfig(device=device, dtype=dtype))
 
     return plan
 
@@ -65,4 +66,7 @@ def test_the_default_engine_is_sglang_on_gpus_and_must_be_installed(plan, monkey
     assert (plan(8).name, plan(0, device="cpu").name) == ("sglang", "torch")
     monkeypatch.undo()
     with pytest.raises(ConfigError, match=r"cannot import vllm.*GRAIL_PIPELINE_PYTHON"):
-        EnginePlan.of(Settings(device="cpu", pipeline_backend="vllm", pipeline_python="/bin/false"))
+        EnginePlan.of(
+            EngineConfig(pipeline_backend="vllm", pipeline_python="/bin/false"),
+            DeviceConfig(device="cpu"),
+        )
