@@ -1,60 +1,60 @@
 """The trainer's forward and backward pass, and the memory that its logits take."""
 
+from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from grail.bench.passes import Workload, padded_logprobs
 from grail.bench.timing import Figures
-from grail.trainer.group import TrainingGroup
-from grail.trainer.learning.learner import Learner
-from grail.trainer.learning.scorer import chunked_head
-from grail.trainer.learning.team import Team
-from grail.trainer.method import Method
+from grail.model.head import logprobs_and_entropy
+from grail.protocol.episode import Episode, Group
+from grail.rl.buffer import BufferedGroup
+from grail.rl.config import TrainConfig
+from grail.rl.distributed import WorkerGroup
+from grail.rl.learner import Learner
 
 _LONGER = 4
 
 
-def measure_train(work: Workload, method: Method) -> Figures:
-    """Neither side's time has the optimizer's step, which is the same for both."""
-    learner = Learner(Team(), work.placement, method, work.folder, None)
-    prompt, completions = work.request(0).prompt, work.made_up_completions(work.model())
-    rewards = [float(slot % 2) for slot in range(len(completions))]
-    group = TrainingGroup(
+def measure_train(work: Workload, config: TrainConfig) -> Figures:
+    """Time a group's gradient. Neither side's time has the optimizer's step, which is the same."""
+    learner = Learner(WorkerGroup(work.device), config, work.folder)
+    work.model()  # refuses lengths that the model cannot take
+    calls, logprobs = work.made_up_calls(), np.full(work.completion_tokens, -10, np.float32)
+    episodes = (Episode((replace(c, logprobs=logprobs),), n % 2) for n, c in enumerate(calls))
+    entry = BufferedGroup(
+        Group(0, tuple(episodes)),
         window=0,
         hotkey="bench",
-        number=0,
-        sampled_at=0,
+        step=0,
         env="bench",
         temperature=1,
         max_tokens=work.completion_tokens,
-        prompt=prompt.tolist(),
-        completions=[tokens.tolist() for tokens in completions],
-        rewards=rewards,
-        sampling_logprobs=[[-10.0] * len(tokens) for tokens in completions],
     )
 
     def baseline(stock: Any) -> None:
         stock.zero_grad()
-        padded_logprobs(stock, prompt, completions).mean().backward()
+        padded_logprobs(stock, calls).mean().backward()
 
-    head, tokens = learner.weights.model.head, len(completions) * work.completion_tokens
-    return work.compare(lambda: learner.accumulate([group], [rewards], 0), baseline) | {
+    head, tokens = learner.model.language_model.head, len(calls) * work.completion_tokens
+    return work.compare(lambda: learner.accumulate([entry], [entry.group.rewards], 0), baseline) | {
         "logits_peak_bytes": logits_peak(head, tokens),
         f"logits_peak_bytes_at_{_LONGER}x_length": logits_peak(head, _LONGER * tokens),
     }
 
 
 def logits_peak(head: Tensor, tokens: int) -> int:
-    """The most bytes that exist at once in tensors with a column for each id."""
-    states = head.new_ones((tokens, head.shape[1])).requires_grad_()
+    """Return the most bytes that exist at once in tensors with a column for each id."""
+    hidden = head.new_ones((tokens, head.shape[1])).requires_grad_()
     targets = torch.zeros(tokens, dtype=torch.int64, device=head.device)
     watch = _LogitsWatch(len(head))
     with watch:
-        logprobs, _ = chunked_head(states, head.detach(), targets, targets[:, None] + 1.0)
+        logprobs, _ = logprobs_and_entropy(hidden, head.detach(), targets, targets + 1.0)
         logprobs.sum().backward()
     return watch.peak
 

@@ -77,7 +77,7 @@ class TrainConfig(Config):
         return _STALE_CHECKPOINTS * max(self.sync_interval, self.trainer_steps_per_window)
 
     def check(self) -> None:
-        """Raise `ConfigError` if settings contradict each other."""
+        """Raise `ConfigError` if these settings contradict each other."""
         if self.dist_pulse_diloco and "diloco" not in self.dist_strategy:
             raise ConfigError(
                 "GRAIL_DIST_PULSE_DILOCO needs GRAIL_DIST_STRATEGY=diloco: set that too"

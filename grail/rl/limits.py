@@ -2,10 +2,10 @@
 
 import re
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from queue import Empty, SimpleQueue
 from signal import Signals
-from threading import Event
 
 from grail.protocol.errors import ConfigError
 from grail.runtime import signals
@@ -13,6 +13,7 @@ from grail.runtime.threads import in_background
 
 _HEADROOM = 1.5
 _UNMEASURED_SAVE = 0.05  # of the time limit
+_REPEAT_SECONDS = 1  # a signal that comes just before a wait does not end it
 _OUT_OF_TIME = "--must-save-by leaves no time for another step"
 
 _UNITS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
@@ -38,12 +39,13 @@ class Limits:
         self._longest: dict[str, float] = {}  # seconds, by kind of work
         self._holds = 0
         self._reason: str | None = None
-        self._changed = Event()  # wakes the watcher
+        # Wakes the watcher. Unlike an event, it has no lock that a signal could leave held.
+        self._changes = SimpleQueue[None]()
 
     def request_stop(self, reason: str) -> None:
         """Stop as soon as no work is held, from any thread. The first reason stands."""
         self._reason = self._reason or reason
-        self._changed.set()
+        self._changes.put(None)
 
     def check(self, steps: int) -> None:
         """Raise `Stop` if a limit is reached after `steps` steps, or a stop is waiting."""
@@ -63,32 +65,40 @@ class Limits:
             yield
         finally:
             self._longest[work] = max(self._longest.get(work, 0), time.monotonic() - started)
-            self._changed.set()
-            self._holds -= 1
-            self._changed.set()
+            self._release()
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Raise `Stop` in the main thread, wherever that waits, on a signal or when time is up."""
-        is_watching = True
+    def run(self, work: Callable[[], object], finish: Callable[[Stop], object]) -> None:
+        """Do `work` until `Stop`, and then `finish`, which nothing interrupts.
+
+        A signal or the time limit raises `Stop` in the main thread, wherever that waits.
+        """
+        is_running = True
 
         def watch() -> None:
-            while is_watching:
+            while is_running:
                 left = self._check_time()
                 if self._reason and not self._holds:
                     signals.interrupt_main_thread()
-                self._changed.wait(None if self._reason else left)
-                self._changed.clear()
+                with suppress(Empty):
+                    self._changes.get(timeout=_REPEAT_SECONDS if self._reason else left)
 
+        self._holds += 1  # until a stop can be caught
         with signals.handling(self._on_signal, *signals.STOP_SIGNALS):
             watcher = in_background(watch)
             try:
-                yield
+                self._release()
+                work()
+            except Stop as why:
+                finish(why)
             finally:
                 self._holds += 1
-                is_watching = False
-                self._changed.set()
+                is_running = False
+                self._changes.put(None)
                 watcher.result()
+
+    def _release(self) -> None:
+        self._holds -= 1
+        self._changes.put(None)
 
     def _on_signal(self, number: Signals) -> None:
         self._reason = self._reason or f"{number.name} was received"

@@ -1,1 +1,1 @@
-"""The trainer: verify, learn, publish. Private."""
+"""The two drivers of `grail.rl`: the trainer node and the offline loop. Private."""

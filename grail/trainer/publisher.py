@@ -21,13 +21,14 @@ from grail.checkpoint.publish import (
 from grail.network.subnet import Subnet
 from grail.protocol.errors import GrailError, OutageError
 from grail.protocol.policy import Policy
+from grail.runtime.threads import in_background
 from grail.telemetry.events import Events
 
 log = logging.getLogger(__name__)
 
 
 class Publisher:
-    """If uploads are slower than steps, only the newest snapshot waits."""
+    """Uploads and announces snapshots. If that is slower than steps, only the newest waits."""
 
     def __init__(
         self, subnet: Subnet, feed: CheckpointFeed, folder: Path, keep: int, events: Events
@@ -51,6 +52,7 @@ class Publisher:
         self._parent, self._waiting = parent, None
 
     def is_superseded(self) -> bool:
+        """Return whether someone else has announced a checkpoint with our hotkey."""
         return self._idle.is_set() and announced_link(self._subnet) != (
             self._parent and self._parent.link
         )
@@ -58,7 +60,7 @@ class Publisher:
     def offer(
         self, write: Callable[[Path], None], policy: Policy, step: int, trained_through: int | None
     ) -> None:
-        """`write` fills a new folder, which the uploader sees only once it is whole."""
+        """Have `write` fill a new folder, and queue that for upload once it is whole."""
         folder = Path(tempfile.mkdtemp(dir=self._folder))
         try:
             write(folder)
@@ -76,11 +78,10 @@ class Publisher:
         with self._lock:
             if self._waiting and self._idle.is_set():
                 self._idle.clear()
-                # A daemon, since a cut upload announces nothing and so does no harm.
-                threading.Thread(target=self._work, name="publisher", daemon=True).start()
+                in_background(self._work)  # an upload that our exit cuts announces nothing
 
     def wait(self, seconds: float | None = None) -> bool:
-        """Whether nothing is being uploaded any more."""
+        """Wait for the uploads to end, and return whether they have."""
         idle = self._idle.wait(seconds)
         if self._fault:
             raise self._fault

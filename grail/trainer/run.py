@@ -1,6 +1,7 @@
 """A run: the model that it starts from, its data, and the policy that follows from them."""
 
 import json
+import logging
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +11,8 @@ from pydantic import ValidationError
 from grail.checkpoint.weights import Weights
 from grail.envs.mix import Mix, read_mix
 from grail.envs.task import Task
+from grail.generate.engine import Engine
+from grail.generate.evaluate import evaluate
 from grail.model.files import CONFIG_FILE, TOKENIZER_FILES, read_json, resolve_model
 from grail.model.tokenizer import Tokenizer
 from grail.protocol.constants import MAINNET
@@ -18,7 +21,10 @@ from grail.protocol.hashing import tagged_hash
 from grail.protocol.policy import Policy, Sampling, Tolerances
 from grail.protocol.schema import describe
 from grail.runtime.files import expand_home
+from grail.telemetry.events import Events
 from grail.trainer.config import RunConfig
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,7 @@ class Run:
 
     def side_files(self, folder: Path) -> dict[str, bytes]:
         """Return what is published beside the weights of the model in `folder`."""
-        from grail.model.language_model import read_config
+        from grail.model.language_model import read_config  # imports torch
 
         # The tokenizer's files keep their exact bytes, which the policy's digest covers.
         files = {n: (folder / n).read_bytes() for n in TOKENIZER_FILES if (folder / n).exists()}
@@ -92,6 +98,22 @@ class Run:
         for env in task.envs:  # raises if no prompt fits
             task.prompt_of(env, lambda attempt: attempt, "train")
         return task
+
+    def is_due_for_evaluation(self, windows: int) -> bool:
+        """Return whether the model is evaluated after this many windows."""
+        every = self.config.trainer_eval_windows
+        return bool(every) and windows % every == 0
+
+    def evaluate(self, engine: Engine, task: Task, step: int, events: Events) -> None:
+        """Evaluate the engine's weights on held-out problems, and emit the result. Never raises."""
+        problems, samples = self.config.trainer_eval_problems, self.config.trainer_eval_samples
+        try:
+            result = evaluate(engine, task, problems, samples)
+        except Exception as error:  # noqa: BLE001 (no figure is worth the run, even out of memory)
+            log.error("step %d is not evaluated: %r", step, error)
+            return
+        passes = {f"pass@{k}": share for k, share in result.pass_at.items()}
+        events.emit("evaluated", step=step, mean_reward=result.mean_reward, **passes)
 
 
 def _origin(config: RunConfig) -> str | int | None:

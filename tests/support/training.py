@@ -1,27 +1,31 @@
-"""Groups, methods and offline runs for the trainer's tests."""
+"""Groups, learners, trainer nodes and offline runs for tests."""
 
 import os
 import signal
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from grail.cli.method import build_method
-from grail.cli.recipe import build_recipe
 from grail.cli.settings import LocalnetSettings
 from grail.generate.torch_engine import TorchEngine
 from grail.model.language_model import LanguageModel
-from grail.model.scoring import Replay, score_group
+from grail.model.scoring import score_calls
+from grail.protocol.episode import ASSISTANT, Call, Episode, Group
+from grail.protocol.policy import Sampling
+from grail.rl.buffer import BufferedGroup
+from grail.rl.config import TrainConfig
+from grail.rl.distributed import WorkerGroup
+from grail.rl.learner import Learner
+from grail.rl.limits import Limits
+from grail.rl.trainer import Trainer
+from grail.rl.workers import open_workers
 from grail.telemetry.events import Events
-from grail.trainer.group import TrainingGroup
-from grail.trainer.learning.launch import launched
-from grail.trainer.learning.learner import Learner
-from grail.trainer.learning.team import Team
-from grail.trainer.limits import Limits
-from grail.trainer.offline import OfflineTrainer
-from grail.trainer.training import Training
+from grail.trainer.node import TrainerNode
+from grail.trainer.offline import OfflineLoop
+from grail.trainer.run import Run
 from tests.support.models import CPU, loaded, random_tokens
 
 STRATEGIES = ("fsdp2", "ddp", "diloco", "pulse_diloco")
@@ -38,31 +42,37 @@ STATEFUL = {
     "trainer_save_steps": 2,
     "dist_diloco_inner_steps": 3,
 }
+SAMPLING = Sampling(max_tokens=400, temperature=0.6, top_p=1, top_k=0, repetition_penalty=1)
 
 
-def method(**settings):
-    return build_method(LocalnetSettings(**settings))
+def train_config(**settings):
+    return TrainConfig.of(LocalnetSettings(**settings))
 
 
-def learner(folder, placement=CPU, reference=None, **settings):
-    return Learner(Team(), placement, method(**settings), folder, reference)
+def learner(folder, device=CPU, reference=None, workers=None, **settings):
+    return Learner(workers or WorkerGroup(device), train_config(**settings), folder, reference)
 
 
-def group(**changes):
-    fields = {
-        "window": 0,
-        "hotkey": "miner",
-        "number": 0,
-        "sampled_at": 0,
-        "env": "env",
-        "temperature": 0.6,
-        "max_tokens": 400,
-        "prompt": [7],
-        "completions": [[8], [9]],
-        "rewards": [0.0, 1.0],
-        "sampling_logprobs": [[-1.0], [-1.0]],
-    }
-    return TrainingGroup(**fields | changes)
+def start_trainer(subnet, feed, settings, device, state_dir, limits=None, workers=None):
+    workers, limits = workers or WorkerGroup(device), limits or Limits()
+    trainer = Trainer(workers, settings, limits, state_dir, Events(state_dir))
+    return TrainerNode(subnet, feed, Run.of(settings), trainer, state_dir)
+
+
+def call(prompt, completion, role=ASSISTANT):
+    tokens = (np.array(part, np.int32) for part in (prompt, completion))
+    return Call(*tokens, role=role, logprobs=np.full(len(completion), -1, np.float32))
+
+
+def buffered(episodes, number=0, **changes):
+    usual = {"window": 0, "hotkey": "miner", "step": 0, "env": "env"}
+    sampled = {"temperature": SAMPLING.temperature, "max_tokens": SAMPLING.max_tokens}
+    return BufferedGroup(Group(number, tuple(episodes)), **usual | sampled | changes)
+
+
+def group(rewards=(0.0, 1.0), role=ASSISTANT, **changes):
+    episodes = (Episode((call([7], [8 + n], role),), reward) for n, reward in enumerate(rewards))
+    return buffered(episodes, **changes)
 
 
 def scored_group(folder, lengths, seed=0, skew=0.0):
@@ -73,20 +83,16 @@ def scored_group(folder, lengths, seed=0, skew=0.0):
 
 
 def scored(folder, prompt, completions, rng=None, skew=0.0):
-    rng = rng or np.random.default_rng(0)
-    prompt, completions = np.array(prompt), [np.array(tokens) for tokens in completions]
-    scores = score_group(loaded(folder), prompt, completions, Replay(None, 0.6, "sglang"))
-    return group(
-        prompt=prompt.tolist(),
-        completions=[completion.tolist() for completion in completions],
-        rewards=rng.random(len(completions)).tolist(),
-        sampling_logprobs=[
-            (s.sampling_logprobs + skew * rng.normal(size=len(s.logprobs))).tolist() for s in scores
-        ],
-    )
+    rng, calls = rng or np.random.default_rng(0), [call(prompt, tokens) for tokens in completions]
+    rewards, episodes = rng.random(len(calls)).tolist(), []
+    scores = score_calls(loaded(folder), calls, SAMPLING)
+    for each, own, reward in zip(calls, scores, rewards, strict=True):
+        logprobs = own.logprobs.numpy() + skew * rng.normal(size=len(own.logprobs))
+        episodes.append(Episode((replace(each, logprobs=logprobs.astype(np.float32)),), reward))
+    return buffered(episodes)
 
 
-def offline(ranks, model, folder, limits, seed=0, events=None, **changes):
+def offline(model, folder, limits, workers=None, seed=0, events=None, **changes):
     """Runs until `limits` stop it. Its task rewards many different words."""
     folder.mkdir(exist_ok=True)
     usual = {
@@ -97,8 +103,8 @@ def offline(ranks, model, folder, limits, seed=0, events=None, **changes):
     }
     settings = LocalnetSettings(train_model_id=str(model), **usual | changes)
     events, engine = events or Events(folder), TorchEngine(LanguageModel(CPU), 4)
-    training = Training(ranks, build_method(settings), limits, folder, events)
-    OfflineTrainer(training, build_recipe(settings), engine, seed, folder, events).run()
+    trainer = Trainer(workers or WorkerGroup(CPU), settings, limits, folder, events)
+    OfflineLoop(Run.of(settings), trainer, engine, seed, folder).run()
     return events
 
 
@@ -116,8 +122,8 @@ def killed_in_a_save(model, folder, strategy):
 
     Path.rename = dying
     torch.set_num_threads(1)
-    with launched(CPU, 2) as ranks:
-        offline(ranks, model, Path(folder), Limits(), dist_strategy=strategy, **STATEFUL)
+    with open_workers(CPU, 2) as workers:
+        offline(model, Path(folder), Limits(), workers, dist_strategy=strategy, **STATEFUL)
 
 
 if __name__ == "__main__":

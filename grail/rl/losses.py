@@ -11,24 +11,25 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from grail.trainer.method import Objective
+from grail.rl.config import Objective
 
 RATIO_BOUND = 5.0
 _LOG_RATIO_BOUND = 20  # keeps a ratio finite, so that a weight of 0 masks it
 _KL_STEP, _KL_BAND, _KL_COEFS = 1.5, 0.2, (0.001, 0.2)
 
-# (logprobs, sampling logprobs, advantages, sequence numbers) -> (loss, is clipped), all [tokens].
+# (logprobs, sampling logprobs, advantages, episode numbers) -> (loss, is clipped), all [tokens].
 TokenLoss = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def ratios(log_ratios: Tensor) -> Tensor:
+    """Turn log ratios into ratios that are always finite."""
     return log_ratios.clamp(-_LOG_RATIO_BOUND, _LOG_RATIO_BOUND).exp()
 
 
 def cispo(
     logprobs: Tensor, sampled: Tensor, advantages: Tensor, _: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """arXiv:2506.13585. It clips the ratio and not the update, so every token keeps a gradient."""
+    """Clip the ratio and not the update, so every token keeps a gradient (arXiv:2506.13585)."""
     ratio = ratios(logprobs.detach() - sampled)
     return -ratio.clamp(max=RATIO_BOUND) * advantages * logprobs, ratio > RATIO_BOUND
 
@@ -36,17 +37,17 @@ def cispo(
 def clipped_surrogate(
     logprobs: Tensor, sampled: Tensor, advantages: Tensor, _: Tensor, *, low: float, high: float
 ) -> tuple[Tensor, Tensor]:
-    """PPO's, as GRPO (arXiv:2402.03300) and DAPO (arXiv:2503.14476) use it."""
+    """Compute PPO's loss, as GRPO (arXiv:2402.03300) and DAPO (arXiv:2503.14476) use it."""
     return _pessimistic(ratios(logprobs - sampled), advantages, low, high)
 
 
 def gspo(
-    logprobs: Tensor, sampled: Tensor, advantages: Tensor, sequences: Tensor
+    logprobs: Tensor, sampled: Tensor, advantages: Tensor, episodes: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """arXiv:2507.18071. Every token has its sequence's ratio: the geometric mean of theirs."""
-    lengths = sequences.bincount()
-    sums = logprobs.new_zeros(len(lengths)).index_add(0, sequences, logprobs - sampled)
-    return _pessimistic(ratios(sums[sequences] / lengths[sequences]), advantages, 3e-4, 4e-4)
+    """Clip each episode's ratio, the geometric mean of its tokens' (arXiv:2507.18071)."""
+    lengths = episodes.bincount()
+    sums = logprobs.new_zeros(len(lengths)).index_add(0, episodes, logprobs - sampled)
+    return _pessimistic(ratios(sums[episodes] / lengths[episodes]), advantages, 3e-4, 4e-4)
 
 
 def _pessimistic(
@@ -71,8 +72,10 @@ def _constant(lengths: Sequence[int], max_tokens: int) -> list[float]:
 
 @dataclass(frozen=True)
 class Loss:
+    """An objective: each token's loss, and how those are averaged."""
+
     per_token: TokenLoss
-    # (the step's completion lengths, max_tokens) -> the weight of each completion's tokens.
+    # (each episode's sampled tokens, max_tokens) -> the weight of each episode's tokens.
     weights: Callable[[Sequence[int], int], list[float]]
 
 
@@ -88,12 +91,13 @@ LOSSES: dict[Objective, Loss] = {
 
 
 def kl_to_reference(logprobs: Tensor, reference: Tensor) -> Tensor:
-    """The estimator that is never negative, as in GRPO."""
+    """Estimate each token's KL to the reference, never below 0, as GRPO does."""
     gap = (reference - logprobs).clamp(-_LOG_RATIO_BOUND, _LOG_RATIO_BOUND)
     return gap.expm1() - gap
 
 
 def adapted_kl_coef(coef: float, kl: float, target: float) -> float:
+    """Return the KL's next weight, moved so as to hold the KL near its target."""
     if kl > (1 + _KL_BAND) * target:
         return max(coef, min(coef * _KL_STEP, _KL_COEFS[1]))
     if kl < (1 - _KL_BAND) * target:

@@ -1,0 +1,137 @@
+"""The ranks of a job: their collectives, and how rank 0 has the others repeat its calls."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from grail.model.device import DeviceConfig
+from grail.protocol.errors import GrailError, OutageError
+from grail.runtime.signals import interrupt_main_thread
+from grail.runtime.threads import every
+
+_PING_SECONDS = 60
+_LAST_SECONDS = 20  # for rank 0 to end by itself, once another has
+
+log = logging.getLogger(__name__)
+
+
+class RankError(GrailError):
+    """A rank has failed, so the job cannot go on."""
+
+
+@dataclass(frozen=True)
+class World:
+    """A rank's place among the others. Alone, it has no mesh and needs no process group."""
+
+    mesh: DeviceMesh | None = None
+
+    @property
+    def rank(self) -> int:
+        return 0 if self.mesh is None else self.mesh.get_rank()
+
+    @property
+    def size(self) -> int:
+        return 1 if self.mesh is None else self.mesh.size()
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Sum a tensor over the ranks, in place."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def totals(self, *values: float) -> list[float]:
+        """Sum each number over the ranks."""
+        return self.all_reduce(torch.tensor(values, dtype=torch.float64)).tolist()
+
+    def all_gather(self, tensor: Tensor) -> list[Tensor]:
+        """Return every rank's tensor. They must all have one shape."""
+        if self.size == 1:
+            return [tensor]
+        parts = [torch.empty_like(tensor) for _ in range(self.size)]
+        dist.all_gather(parts, tensor)
+        return parts
+
+
+def local(tensor: Tensor) -> Tensor:
+    """Return the part of a tensor that this rank holds, sharing its memory."""
+    with torch.no_grad():
+        return tensor.to_local().detach() if isinstance(tensor, DTensor) else tensor
+
+
+class WorkerGroup:
+    """Keeps the ranks in step. Rank 0 alone decides what to do, and broadcasts each command."""
+
+    def __init__(self, device: DeviceConfig) -> None:
+        self.device = device  # this rank's
+        self.world = World()  # until it has joined the others
+        self.failure: str | None = None
+        self._lock = threading.RLock()
+
+    @contextmanager
+    def together(self, *command: object) -> Iterator[None]:
+        """Have the other ranks run `command` while this one runs the block."""
+        with self._lock:
+            if self.failure:
+                raise RankError(self.failure)
+            try:
+                if self.world.size > 1 and self.world.rank == 0:
+                    _broadcast(command)
+                yield
+            except OutageError:
+                raise
+            except BaseException as error:
+                if self.world.size == 1:
+                    raise
+                # The ranks are no longer in step, so nothing more can be done together.
+                self.failure = self.failure or f"a rank failed: {error!r:.400}"
+                if isinstance(error, RuntimeError):
+                    raise RankError(self.failure) from error
+                raise
+
+    def commands(self) -> Iterator[tuple[Any, ...]]:
+        """On another rank, yield rank 0's commands until it stops leading."""
+        while (command := _broadcast()) != ("close",):
+            if command:  # a ping is empty
+                yield command
+
+    @contextmanager
+    def leading(self) -> Iterator[None]:
+        """On rank 0, ping the others, so that either side notices if the other's host vanishes."""
+        try:
+            with every(_PING_SECONDS, self._ping):
+                yield
+        finally:
+            with suppress(RankError), self.together("close"):
+                pass
+
+    def abort(self, why: str) -> None:
+        """End this process, from any thread. A collective that hangs would never see a signal."""
+        self.failure = self.failure or why
+        log.error("%s", self.failure)
+        interrupt_main_thread()
+        time.sleep(_LAST_SECONDS)
+        os._exit(1)
+
+    def _ping(self) -> None:
+        try:
+            with self.together():
+                pass
+        except RankError as error:
+            self.abort(str(error))
+
+
+def _broadcast(command: object = None) -> Any:
+    box: list[Any] = [command]
+    dist.broadcast_object_list(box, src=0, device=torch.device("cpu"))
+    return box[0]

@@ -1,0 +1,170 @@
+"""The model in training: whole on each rank, or sharded over them.
+
+Both compute in the device's precision, as samplers do. Both keep fp32 master weights, since a
+step is smaller than bf16 can show.
+"""
+
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from grail.model.attention import ATTENTION, Kernel, causal_attention
+from grail.model.batch import PackedBatch
+from grail.model.device import DeviceConfig
+from grail.model.language_model import LanguageModel, does_not_fit, read_config, stored_tensors
+from grail.model.scoring import score_batch
+from grail.protocol.errors import ConfigError
+from grail.rl.config import TrainConfig
+from grail.rl.distributed import World, local
+
+
+class ParallelModel(torch.nn.Module):
+    """A language model with its master weights, on which a backward pass leaves the gradient."""
+
+    masters: dict[str, Tensor]  # tied weights are listed once
+
+    def __init__(self, model: LanguageModel, config: TrainConfig) -> None:
+        super().__init__()
+        self.language_model, self.module = model, model.module
+        _tune_layers(model, config)
+        self._kernel = _attention_kernel(config, model.device)
+
+    def forward(
+        self, batch: PackedBatch, temperatures: list[float]
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return each sampled token's logprob and entropy.
+
+        FSDP gathers the head only inside this call, and hooks the backward pass onto the tensors
+        that it finds in the result. So those are returned bare.
+        """
+        scores = score_batch(self.language_model, batch, temperatures, self._kernel)
+        return scores.logprobs, scores.entropy
+
+    def refresh(self) -> None:
+        """Take up changed masters. FSDP needs nothing, since it casts them anew for each pass."""
+
+
+class DDPModel(ParallelModel):
+    """A whole model on each rank, which adds up its gradients in fp32."""
+
+    def __init__(
+        self, folder: Path, device: DeviceConfig, config: TrainConfig, learns: bool
+    ) -> None:
+        model = LanguageModel(device, may_upcast=False)
+        model.load(folder)
+        super().__init__(model, config)
+        home = torch.device("cpu") if config.trainer_cpu_offload else model.device
+        self.masters = {}
+        for name, weight in self.module.named_parameters() if learns else ():
+            master = self.masters[name] = weight.detach().to(home, torch.float32, copy=True)
+            master.grad = torch.zeros_like(master)
+            is_alike = (weight.dtype, weight.device) == (master.dtype, master.device)
+            weight.data = master if is_alike else weight.data.clone()  # not a view of its file
+            weight.requires_grad_(True)
+            weight.register_post_accumulate_grad_hook(partial(_move_gradient, master.grad))
+
+    def refresh(self) -> None:
+        for name, master in self.masters.items():
+            self.module.get_parameter(name).data.copy_(master)
+
+
+class FSDPModel(ParallelModel):
+    """A model under FSDP2. It is built without memory, and each rank reads only its own rows."""
+
+    def __init__(
+        self, folder: Path, device: DeviceConfig, config: TrainConfig, learns: bool, world: World
+    ) -> None:
+        model, shape = LanguageModel(device), AutoConfig.from_pretrained(folder)
+        if read_config(folder).get("tie_word_embeddings") is False:
+            shape.tie_word_embeddings = False
+        with torch.device("meta"):
+            module: Any = AutoModelForCausalLM.from_config(
+                shape, dtype=torch.float32, attn_implementation=ATTENTION
+            )
+        model.module = module.eval().requires_grad_(learns)
+        super().__init__(model, config)
+
+        options: dict[str, Any] = {
+            "mesh": world.mesh,
+            "mp_policy": MixedPrecisionPolicy(model.dtype, torch.float32),
+        }
+        if config.trainer_cpu_offload:
+            options["offload_policy"] = CPUOffloadPolicy(pin_memory=model.device.type == "cuda")
+        for layer in module.base_model.layers:
+            fully_shard(layer, **options)
+        fully_shard(self, reshard_after_forward=not learns, **options)
+        self.to_empty(device="cpu" if config.trainer_cpu_offload else model.device)
+        # Its frequencies are computed, and not in any file.
+        module.base_model.rotary_emb = type(module.base_model.rotary_emb)(shape).to(model.device)
+
+        self.masters = dict(module.named_parameters())
+        _read_rows(folder, self.masters, world)
+
+
+def _move_gradient(total: Tensor, weight: Tensor) -> None:
+    if weight.grad is not None:
+        total.add_(weight.grad.to(total.device))
+        weight.grad = None
+
+
+def _read_rows(folder: Path, masters: dict[str, Tensor], world: World) -> None:
+    waiting = dict(masters)
+    for name, file in stored_tensors(folder):
+        if (master := waiting.pop(name, None)) is not None:
+            stored = file.get_slice(name)
+            if list(master.shape) != stored.get_shape():
+                raise does_not_fit(folder, name)
+            start, own = world.rank * -(-len(master) // world.size), local(master)
+            if len(own):
+                own.copy_(stored[start : start + len(own)])
+    if waiting:
+        raise does_not_fit(folder, min(waiting))
+
+
+def _tune_layers(model: LanguageModel, config: TrainConfig) -> None:
+    """Apply the opt-in ways to spend less time or memory. One that cannot be had is an error."""
+    if config.trainer_liger:
+        liger = _gpu_package("liger_kernel.transformers", "GRAIL_TRAINER_LIGER", model.device, 7)
+        # Our head is chunked already, and their RoPE would be patched into the verifier too.
+        liger._apply_liger_kernel_to_instance(
+            model=model.module, rope=False, fused_linear_cross_entropy=False
+        )
+    recomputes = config.trainer_activation_checkpointing
+    if recomputes is None:
+        recomputes = model.device.type != "cpu"
+    for layer in model.module.base_model.layers:
+        if config.trainer_compile:  # attention stays out, since its segments differ with each batch
+            for part in (layer.mlp, layer.input_layernorm, layer.post_attention_layernorm):
+                part.compile(dynamic=False)
+        if recomputes:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+
+
+def _attention_kernel(config: TrainConfig, device: torch.device) -> Kernel:
+    if not config.trainer_flash_attention_4:
+        return causal_attention
+    cute = _gpu_package("flash_attn.cute", "GRAIL_TRAINER_FLASH_ATTENTION_4", device, 9)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        rows_first = (tensor.transpose(1, 2) for tensor in (query, key, value))
+        result = cute.flash_attn_func(*rows_first, softmax_scale=scale, causal=True)
+        output: Tensor = result[0] if isinstance(result, tuple) else result
+        return output.transpose(1, 2)
+
+    return attend
+
+
+def _gpu_package(name: str, setting: str, device: torch.device, capability: int) -> Any:
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (capability, 0):
+        raise ConfigError(f"{setting} needs a GPU of compute capability {capability}.0: unset it")
+    try:
+        return import_module(name)
+    except ImportError as error:
+        raise ConfigError(f"{setting} needs {name} ({error}): install it, or unset that") from None

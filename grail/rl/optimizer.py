@@ -1,0 +1,167 @@
+"""The inner optimizer, AdamW, with its schedule, and DiLoCo's outer optimizer."""
+
+import ctypes
+import math
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from grail.rl.config import TrainConfig
+from grail.rl.distributed import World, local
+
+DENSE_ABOVE_BYTES = 4 << 30  # gathered from all ranks
+
+_BETAS = (0.9, 0.95)
+_WEIGHT_DECAY = 0.1
+_COSINE_FLOOR = 0.1  # of the learning rate
+_ENTRY_BYTES = 8 + 4  # an int64 index and an fp32 value
+
+
+def learning_rate(config: TrainConfig, step: int) -> float:
+    """Return the rate of the step that follows `step` others."""
+    peak, warmup = config.trainer_lr, config.trainer_warmup_steps
+    if step < warmup:
+        return peak * (step + 1) / warmup
+    if config.trainer_schedule == "constant":
+        return peak
+    progress = min(1, (step - warmup) / max(1, config.trainer_total_steps - warmup))
+    return peak * (_COSINE_FLOOR + (1 - _COSINE_FLOOR) * (1 + math.cos(math.pi * progress)) / 2)
+
+
+class InnerOptimizer:
+    """torch's fused AdamW, on whatever part of the master weights this rank holds.
+
+    Each tensor has an optimizer of its own, so that counting the weights that a step changes needs
+    a bf16 copy of only one tensor at a time.
+    """
+
+    def __init__(self, masters: Mapping[str, Tensor]) -> None:
+        self._masters = masters
+        self._optimizers = {
+            name: torch.optim.AdamW([master], betas=_BETAS, weight_decay=_WEIGHT_DECAY, fused=True)
+            for name, master in masters.items()
+        }
+        self._steps = torch.zeros(())
+        for name, master in masters.items():  # from the start, so that a load needs no first step
+            self._optimizers[name].state[master].update(
+                exp_avg=torch.zeros_like(master.detach()),
+                exp_avg_sq=torch.zeros_like(master.detach()),
+            )
+
+    def state(self) -> dict[str, Tensor]:
+        """Return the live tensors, under their names in a save."""
+        state = {"steps": self._steps}
+        for name, master in self._masters.items():
+            own = self._optimizers[name].state[master]
+            state[f"weights.{name}"] = master.detach()
+            state[f"means.{name}"], state[f"squares.{name}"] = own["exp_avg"], own["exp_avg_sq"]
+        return state
+
+    def gradients(self) -> dict[str, Tensor]:
+        """Return this rank's part of each gradient."""
+        return {n: local(m.grad) for n, m in self._masters.items() if m.grad is not None}
+
+    def step(self, lr: float, gradient_scale: float) -> int:
+        """Take a step on the scaled gradient, and return how many weights changed in bf16."""
+        changed = []
+        for name, gradient in self.gradients().items():
+            if not gradient.numel():
+                continue
+            master, optimizer = self._masters[name], self._optimizers[name]
+            before = local(master).bfloat16()
+            gradient.mul_(gradient_scale)
+            optimizer.param_groups[0]["lr"] = lr
+            # A save has one count for all tensors.
+            optimizer.state[master]["step"] = self._steps.to(gradient.device, copy=True)
+            optimizer.step()
+            changed.append(before.ne(local(master).bfloat16()).count_nonzero())
+        self._steps += 1
+        return int(sum(changed))
+
+
+class OuterOptimizer:
+    """DiLoCo's outer step (arXiv:2311.08105), and PULSE, which sends only what bf16 would show."""
+
+    def __init__(self, masters: Mapping[str, Tensor], config: TrainConfig, world: World) -> None:
+        self._masters, self._config, self._world = masters, config, world
+        self.global_parameters = {name: master.clone() for name, master in masters.items()}
+        self._momenta = {name: torch.zeros_like(master) for name, master in masters.items()}
+        is_pulse = config.strategy == "pulse_diloco"
+        self.residuals = {n: torch.zeros_like(m) for n, m in masters.items()} if is_pulse else {}
+        self._sent = 0
+
+    def shared_state(self) -> dict[str, Tensor]:
+        """Return the live tensors that are equal on all ranks, under their names in a save."""
+        return {f"agreed.{name}": tensor for name, tensor in self.global_parameters.items()} | {
+            f"momenta.{name}": tensor for name, tensor in self._momenta.items()
+        }
+
+    def own_state(self) -> dict[str, Tensor]:
+        """Return the live tensors that are this rank's alone."""
+        return {f"residuals.{name}": tensor for name, tensor in self.residuals.items()}
+
+    def step(self) -> int:
+        """Take Nesterov's step on the ranks' mean pseudo-gradient, and return the bytes sent."""
+        self._sent = 0
+        lr, momentum = self._config.dist_diloco_outer_lr, self._config.dist_diloco_outer_momentum
+        for name, total in self._gated_sums() if self.residuals else self._sums():
+            mean = total.div_(self._world.size)
+            velocity = self._momenta[name].mul_(momentum).add_(mean)
+            self.global_parameters[name].sub_(mean.add_(velocity, alpha=momentum), alpha=lr)
+            self._masters[name].copy_(self.global_parameters[name])
+        _trim_heap()
+        return self._sent
+
+    def _pseudo_gradient(self, name: str) -> Tensor:
+        return self.global_parameters[name] - self._masters[name]
+
+    def _gate(self, name: str) -> Tensor:
+        """Mark the entries of a residual that would change a weight in bf16."""
+        parameter = self.global_parameters[name]
+        return (parameter - self.residuals[name]).bfloat16() != parameter.bfloat16()
+
+    def _sums(self) -> Iterator[tuple[str, Tensor]]:
+        for name in self._masters:
+            yield name, self._sum_dense(self._pseudo_gradient(name))
+
+    def _gated_sums(self) -> Iterator[tuple[str, Tensor]]:
+        """What the gate holds back stays in the residual, bit for bit, until it has grown."""
+        counts = []
+        for name, residual in self.residuals.items():
+            residual += self._pseudo_gradient(name)
+            counts.append(int(self._gate(name).count_nonzero()))
+        longest = torch.stack(self._world.all_gather(torch.tensor(counts))).amax(dim=0).tolist()
+        is_dense = sum(longest) * self._world.size * _ENTRY_BYTES > DENSE_ABOVE_BYTES
+        for (name, residual), length in zip(self.residuals.items(), longest, strict=True):
+            passes = self._gate(name)
+            if is_dense:
+                total = self._sum_dense(residual * passes)
+            else:
+                total = self._sum_sparse(residual, passes, length)
+            residual.masked_fill_(passes, 0)
+            yield name, total
+
+    def _sum_dense(self, tensor: Tensor) -> Tensor:
+        self._sent += tensor.nbytes
+        return self._world.all_reduce(tensor)
+
+    def _sum_sparse(self, tensor: Tensor, passes: Tensor, length: int) -> Tensor:
+        """Shorter lists are padded with zeros to add at index 0."""
+        total = torch.zeros_like(tensor)
+        if length:
+            indices = passes.view(-1).nonzero()[:, 0]
+            padded = (
+                torch.nn.functional.pad(part, (0, length - len(indices)))
+                for part in (indices, tensor.view(-1)[indices])
+            )
+            for places, values in zip(*map(self._world.all_gather, padded), strict=True):
+                total.view(-1).index_add_(0, places, values)
+        self._sent += length * _ENTRY_BYTES
+        return total
+
+
+def _trim_heap() -> None:
+    """glibc keeps a sync's many freed buffers, which over days looks like a leak."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

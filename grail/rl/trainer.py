@@ -1,0 +1,168 @@
+"""The training loop's state and steps, whether miners or a local engine supply its groups."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from statistics import fmean
+
+from grail.model.files import WEIGHTS_FILE
+from grail.protocol.errors import ConfigError, OutageError
+from grail.rl import state
+from grail.rl.advantages import estimate, is_useful
+from grail.rl.buffer import BufferedGroup
+from grail.rl.config import TrainConfig
+from grail.rl.distributed import RankError, WorkerGroup
+from grail.rl.learner import Learner
+from grail.rl.limits import Limits, Stop
+from grail.rl.losses import adapted_kl_coef
+from grail.rl.state import Progress
+from grail.telemetry.events import Events
+
+log = logging.getLogger(__name__)
+
+
+class Trainer:
+    """Turns buffered groups into the learner's steps, and saves and resumes. It runs on rank 0."""
+
+    # From `start` on:
+    learner: Learner
+    progress: Progress
+
+    def __init__(
+        self,
+        workers: WorkerGroup,
+        config: TrainConfig,
+        limits: Limits,
+        folder: Path,
+        events: Events,
+    ) -> None:
+        self.config, self.limits, self.events = TrainConfig.of(config), limits, events
+        self.device, self._workers, self._saves = workers.device, workers, folder / "state"
+
+    @property
+    def synced_step(self) -> int:
+        """The last step after which all ranks had the same weights."""
+        return self.progress.steps - self.progress.steps % self.config.sync_interval
+
+    def start(
+        self,
+        run_id: str,
+        source: Path,
+        reference: Path | None,
+        steps: int = 0,
+        window: int | None = None,
+    ) -> None:
+        """Start with a fresh optimizer on the weights in `source`, which have had `steps` steps."""
+        with self.limits.holding("start"):
+            if hasattr(self, "learner"):
+                del self.learner  # a device may not have room for two
+            self.learner = Learner(self._workers, self.config, source, reference)
+            self.progress = Progress(
+                run_id=run_id,
+                strategy=self.config.strategy,
+                ranks=self._workers.world.size,
+                steps=steps,
+                window=window,
+                kl_coef=self.config.trainer_kl_coef,
+            )
+
+    def saved(self) -> Progress | None:
+        """Return the progress of the newest save, if there is one."""
+        found = state.newest_save(self._saves)
+        return found[1] if found else None
+
+    def resume(self) -> None:
+        """After `start`, go on from the newest save. If that is the older, the weights stay."""
+        if not (found := state.newest_save(self._saves)):
+            return
+        (folder, saved), now = found, self.progress
+        is_local = self.config.is_diloco or saved.strategy not in ("fsdp2", "ddp")
+        if is_local and (saved.strategy, saved.ranks) != (now.strategy, now.ranks):
+            raise ConfigError(
+                f"{folder} was saved by {saved.strategy} on {saved.ranks} ranks, and DiLoCo "
+                "resumes only as it ran: go back to that, or move the folder away"
+            )
+        changes: dict[str, object] = {"strategy": now.strategy, "ranks": now.ranks}
+        if self.config.trainer_kl_target is None or not saved.kl_coef:
+            changes["kl_coef"] = now.kl_coef
+        if is_behind := saved.steps < now.steps:
+            changes |= {"steps": now.steps, "window": now.window, "due": 0}
+        with self.limits.holding("start"):
+            self.learner.load(folder, with_weights=not is_behind)
+            self.progress = saved.model_copy(update=changes)
+        log.info(
+            "resuming after step %d, with %s of step %d", self.progress.steps, folder, saved.steps
+        )
+
+    def add_groups(self, window: int, groups: Iterable[BufferedGroup]) -> None:
+        """Buffer those of a window's groups that are useful, and make its steps due."""
+        estimator, progress = self.config.adv_estimator, self.progress
+        with self.limits.holding("add"):
+            progress.buffer.add(g for g in groups if is_useful(estimator, g.group.rewards))
+            progress.window, progress.due = window, self.config.trainer_steps_per_window
+
+    def take_due_steps(self) -> None:
+        """Step, and save at intervals, until none is due. Raises `Stop` at a limit."""
+        while self.progress.due:
+            self.limits.check(self.progress.steps)
+            with self.limits.holding("step"):
+                applied = self._step()
+            every = self.config.trainer_save_steps
+            if applied and every and self.progress.steps % every == 0:
+                try:
+                    self.save()
+                except (OutageError, OSError) as error:
+                    log.error("the trainer's state is not saved this time: %s", error)
+        self.limits.check(self.progress.steps)
+
+    def save(self) -> Path:
+        """Save all that `resume` needs, and return its folder."""
+        with self.limits.holding("save"):
+            return state.save(self._saves, self.progress, self.learner.save)
+
+    def stop(self, why: Stop) -> None:
+        """Make the last save, and report the stop. If a rank has failed, raise that instead."""
+        if self._workers.failure:
+            raise RankError(self._workers.failure)
+        folder = str(self.save()) if self.config.trainer_save_steps else None
+        self.events.emit("stopped", step=self.progress.steps, saved=folder, why=str(why))
+
+    def write_model(self, side_files: Mapping[str, bytes], folder: Path) -> None:
+        """Fill a model's folder with these files and the weights of `synced_step`."""
+        for name, content in side_files.items():
+            (folder / name).write_bytes(content)
+        with self.limits.holding("write"):
+            self.learner.save_weights(folder / WEIGHTS_FILE)
+
+    def _step(self) -> bool:
+        config, progress = self.config, self.progress
+        batch = progress.buffer.take(
+            config.trainer_groups_per_step,
+            progress.steps,
+            config.max_staleness,
+            config.trainer_max_uses,
+        )
+        progress.due = progress.due - 1 if batch else 0
+        if not batch:
+            return False
+        advantages = estimate(config.adv_estimator, batch, progress.baselines)
+        result = self.learner.step(batch, advantages, progress.steps, progress.kl_coef)
+        if not result.applied:
+            log.error("the gradient is not finite: the step is discarded")
+            self.events.emit("discarded", window=progress.window, step=progress.steps + 1)
+            return False
+        staleness = fmean(progress.steps - entry.step for entry in batch)
+        progress.steps += 1
+        self.events.emit(
+            "trained",
+            window=progress.window,
+            step=progress.steps,
+            groups=len(batch),
+            reward=fmean(reward for entry in batch for reward in entry.group.rewards),
+            staleness=staleness,
+            kl_coef=progress.kl_coef,
+            **result.metrics,
+        )
+        if (target := config.trainer_kl_target) is not None:
+            progress.kl_coef = adapted_kl_coef(progress.kl_coef, result.metrics["kl"], target)
+        return True

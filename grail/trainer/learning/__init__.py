@@ -1,1 +1,0 @@
-"""What runs on every rank: passes, the optimizer and the strategies. Private."""
