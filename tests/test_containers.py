@@ -10,12 +10,11 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from grail.cli.sources import _FIELDS
-from grail.cli.telemetry import PORTS
+from grail.cli.settings import _FIELDS
 from grail.envs.base import Grade
 from grail.envs.last_word import LastWord
 from grail.telemetry.events import Events
-from grail.telemetry.metrics import Metrics
+from grail.telemetry.sinks import PORTS, Metrics
 from tests.support.programs import program
 
 ROOT = Path(__file__).parent.parent
@@ -89,10 +88,10 @@ def test_every_metric_of_the_dashboard_comes_from_a_real_window(net, monkeypatch
     metrics, create = Metrics(lambda: True), Events.__init__
     monkeypatch.setattr(Events, "__init__", lambda self, folder: create(self, folder, [metrics]))
     monkeypatch.setattr(LastWord, "grade", lambda _, __, text: Grade(len(text) / 100, False))
-    trainer = net.new_trainer({"eval_windows": 1, "eval_problems": 1})
+    trainer = net.new_trainer(trainer_eval_windows=1, trainer_eval_problems=1)
     net.miner("miner").mine(30)
     trainer.train(30, overlap=True)
-    trainer._collector.settle()
+    trainer._collector.join()
     trainer.publisher.wait()
     net.report(net.validator())
 

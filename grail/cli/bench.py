@@ -157,8 +157,8 @@ def pipeline(
 ) -> None:
     """Run the real scheduler, signer, writer and store on a simulated engine and provers."""
     safety = load_settings(BenchSettings, config).miner_safety_blocks
-    from grail.bench.pipeline.gpus import MAX_TOKENS
-    from grail.bench.pipeline.measure import measure_pipeline
+    from grail.bench.pipeline import measure_pipeline
+    from grail.bench.simulated_engine import MAX_TOKENS
     from grail.trainer.run import Run
 
     run = Run.of(BenchSettings(gen_max_tokens=MAX_TOKENS))

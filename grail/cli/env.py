@@ -92,8 +92,8 @@ def grade(
     with closing(grade_answers(opened, answers)) as grades:
         for index, given in grades:
             line = {"index": index, "reward": given.reward, "success": given.success}
-            line |= {"parts": given.parts, "timed_out": given.clock_share == 1}
-            print(json.dumps(line), flush=True)
+            details = {"parts": given.parts, "timed_out": given.clock_share == 1}
+            print(json.dumps(line | details), flush=True)
 
 
 @app.command("eval")

@@ -220,6 +220,7 @@ def _train_offline(settings: Settings, limits: Limits, folder: Path, seed: int) 
         folder=folder,
         seed=seed,
         open_events=partial(open_events, settings, "trainer", folder, False, lambda: True),
+        log_folder=settings.cache_dir,
     )
 
 

@@ -34,6 +34,13 @@ def test_help_does_not_import_torch():
     assert not imported & {"torch", "transformers", "bittensor", "boto3"}
 
 
+def test_nor_do_status_checkpoint_and_a_local_networks_driver():
+    modules = ("localnet.driver", "node.connect", "ops.checkpoints", "ops.status")
+    code = "".join(f"import grail.{module};" for module in modules)
+    code += "import sys; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

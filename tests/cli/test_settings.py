@@ -4,9 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from grail.cli.settings import LocalnetSettings, Settings
-from grail.cli.settings.network import NetworkSettings
-from grail.cli.sources import load_settings
+from grail.cli.settings import LocalnetSettings, Settings, load_settings
+from grail.network.config import NetworkConfig
 from grail.protocol.errors import ConfigError
 from tests.support.commands import grail
 
@@ -121,7 +120,7 @@ def test_config_shows_each_source_and_no_secret(tmp_path, monkeypatch):
 def test_a_local_node_inherits_nothing_of_the_live_network():
     write(".env", dotenv())
     settings = load_settings(LocalnetSettings, None)
-    assert not settings.model_dump().keys() & NetworkSettings.model_fields.keys()
+    assert not settings.model_dump().keys() & NetworkConfig.model_fields.keys()
     assert "s3cret" not in repr(settings)
 
 

@@ -11,11 +11,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from grail.generate.servers.api import LaunchOptions
-from grail.generate.servers.endpoint import Endpoint
-from grail.generate.servers.engine import ServerEngine
-from grail.generate.servers.process import ServerProcess
-from grail.generate.servers.sglang import SGLang
+from grail.generate.endpoint import Endpoint
+from grail.generate.server import ServerProcess
+from grail.generate.server_api import LaunchOptions, SGLang
+from grail.generate.server_engine import ServerEngine
 from tests.support.commands import GRAIL, grail
 from tests.support.manual import shell_blocks
 from tests.support.models import SMOL

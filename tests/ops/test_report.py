@@ -13,13 +13,11 @@ from tokenizers import Tokenizer
 from typer.testing import CliRunner
 
 from grail.cli.app import app
-from grail.generate.groups import Draft
 from grail.miner.miner import Miner
-from grail.ops.report.chart import line_chart
-from grail.ops.report.page import Page, ShownGroup
-from grail.ops.sealed import sealed_groups
+from grail.ops.export import sealed_groups
+from grail.ops.report import Page, ShownGroup, line_chart
 from tests.support.models import WORDS, loaded
-from tests.support.net import Net
+from tests.support.net import Net, changed
 from tests.support.programs import program
 
 HOSTILE = "</span><script>document.title='run'</script><img src=x>\x1b[2J\u202e[bold red]x[/]"
@@ -27,9 +25,11 @@ SHOWN = HOSTILE.replace("\x1b", "\\x1b").replace("\u202e", "\\u202e")
 
 
 class Hostile(Miner):
-    def drafts(self, shift, orders, cancel):
-        for draft in super().drafts(shift, orders, cancel):
-            yield Draft(shift.task, draft.order, [np.array([len(WORDS), 0], np.int32)] * 16)
+    async def play(self, context, request, seed):
+        return changed(
+            await super().play(context, request, seed),
+            completion=np.array([len(WORDS), 0], np.int32),
+        )
 
 
 @pytest.fixture

@@ -4,16 +4,16 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
-from grail.verify.examine import CHECKS
 from typer.testing import CliRunner
 
 from grail.cli.inspect import app
-from grail.localnet.cheats.sampling import BestOfN
-from grail.ops.status.remedies import REMEDIES
+from grail.localnet.cheats import BestOfN
+from grail.ops.status import REMEDIES
+from grail.proof import PROOFS
 from grail.protocol.errors import ConfigError
 from grail.protocol.verdict import Breach
 from grail.reports import publish_report
-from tests.support.net import with_rollout
+from tests.support.net import with_episode
 
 
 def run(net, *arguments):
@@ -34,8 +34,8 @@ def test_it_explains_the_cap_a_shortfall_a_missed_window_and_a_failure(net):
     for window in (30, 60):
         net.ledger.advance(window)
         net.miner("honest").mine(window)
-        miner, shift, (first, second) = net.honest_work("careless", window)
-        net.submit(miner, shift, [with_rollout(first, 3, reward=9), second])
+        miner, context, (first, second) = net.honest_work("careless", window)
+        net.submit(miner, context, [with_episode(first, 3, reward=9), second])
         if window == 30:
             net.miner("cheat", BestOfN).mine(window)
             net.miner("absent").mine(window)
@@ -81,24 +81,35 @@ def test_a_lying_validator_shows_as_disagreement_and_its_text_stays_text(net):
     assert "DISAGREE" in text and "<script>\\x1b[2J[bold red]x[/]" in text and "\x1b" not in text
 
 
+def test_a_report_of_a_later_revision_is_not_explained_by_this_ones_rules(net):
+    net.miner("miner").mine(30)
+    validator = net.validator()
+    publish_report(validator.subnet, net.report(validator).model_copy(update={"revision": 99}))
+    [listed] = status(net)[0]["validators"]
+    assert listed["last_report"] is None and "upgrade grail" in listed["problem"]
+
+
 def test_every_check_has_a_remedy():
     source = "".join(p.read_text() for p in (Path(__file__).parents[2] / "grail").rglob("*.py"))
-    named = {*re.findall(r'check="(\w+)"', source), *CHECKS["v5"], *CHECKS["v6"], "timed_reward"}
+    named = {*re.findall(r'check="(\w+)"', source), "timed_reward"}
+    named |= {check for proof in PROOFS.values() for check in proof.checks}
     assert named - {"advantage"} == set(REMEDIES)  # which only a parquet file can fail
 
 
 def test_export_writes_only_groups_that_verify(net, tmp_path):
     net.miner("cheat", BestOfN).mine(30)
-    miner, shift, (first, second) = net.honest_work("miner")
-    net.submit(miner, shift, [first, with_rollout(second, 3, reward=9)])
+    miner, context, (first, second) = net.honest_work("miner")
+    net.submit(miner, context, [first, with_episode(second, 3, reward=9)])
     net.ledger.advance(63)
     assert "1 groups of 1 windows. 3 groups did not" in run(net, "export", "-o", tmp_path / "out")
     rows = pq.read_table(tmp_path / "out").to_pylist()
-    assert [row["completion_tokens"] for row in rows] == [r.tokens.tolist() for r in first.rollouts]
+    assert [row["completion_tokens"] for row in rows] == [
+        c.completion.tolist() for c in first.calls
+    ]
     assert {(row["hotkey"], row["group"], row["env"]) for row in rows} == {
         (net.address("miner"), 0, "last_word")
     }
-    assert rows[0]["logprobs"] == pytest.approx(first.rollouts[0].logprobs, abs=0.1)
+    assert rows[0]["logprobs"] == pytest.approx(first.episodes[0].evidence.logprobs, abs=0.1)
 
     net.ledger.advance(999)
     with pytest.raises(ConfigError, match="no group"):

@@ -25,7 +25,7 @@ def verify(monkeypatch, capsys, tmp_path):
     """The command, in this process: its exit status and what it printed."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(app, "configure_logging", lambda *_: None)
-    monkeypatch.setattr(app.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(app, "exit_on_sigterm", lambda: None)
 
     def run(file, model, *flags):
         capsys.readouterr()

@@ -11,9 +11,8 @@ from pathlib import Path
 
 import psutil
 
-from grail.localnet.driver import next_block
+from grail.localnet.driver import Processes, next_block
 from grail.localnet.plan import TRAINER, VALIDATOR, Node, Plan, RunFolder
-from grail.localnet.processes import Processes
 from grail.network.local.network import LEDGER_FILE
 from grail.protocol.constants import LOCAL
 from tests.support.models import write_tiny_model

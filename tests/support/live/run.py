@@ -1,16 +1,14 @@
 """The real commands over the three servers, while a wall clock makes blocks."""
 
-import os
 import signal
-import subprocess
 import threading
 import time
-from contextlib import suppress
 
 import pytest
 
 from grail.protocol.constants import LOCAL
 from grail.reports import read_report
+from grail.runtime.process import Child
 from grail.telemetry.events import Events
 from tests.support.commands import GRAIL
 
@@ -23,8 +21,8 @@ class Run:
     def __init__(self, live, model):
         self.live, self.processes = live, {}
         quick = {"chain_timeout": 1.5, "store_timeout": 1.5, "threads": 1}
-        recipe = {"train_model_id": model, "gen_max_tokens": 16, "gen_temperature": 1}
-        live.home("trainer", 0, **quick, **recipe, trainer_lr=1e-4)
+        policy = {"train_model_id": model, "gen_max_tokens": 16, "gen_temperature": 1}
+        live.home("trainer", 0, **quick, **policy, trainer_lr=1e-4)
         live.home("validator", 1, permit=True, **quick)
         live.home("miner", 2, **quick)
         self.reader = live.join("reader")
@@ -36,15 +34,8 @@ class Run:
 
     def start(self, name, *arguments):
         command = [*GRAIL, "-vv", "--exit-with-stdin", *(arguments or [_COMMANDS[name]])]
-        with (self.live.folder / name / "node.log").open("ab") as log:
-            self.processes[name] = subprocess.Popen(
-                command,
-                cwd=self.live.folder / name,
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+        home = self.live.folder / name
+        self.processes[name] = Child(command, cwd=home, log=home / "node.log", own_group=True)
 
     def stop(self, name, how=signal.SIGTERM):
         """The exit status. Without a signal, the node must end by itself."""
@@ -54,9 +45,7 @@ class Run:
                 process.send_signal(how)
             return process.wait(_PATIENCE_SECONDS)
         finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.communicate()
+            process.stop()
 
     def until(self, what, condition):
         deadline = time.monotonic() + _PATIENCE_SECONDS

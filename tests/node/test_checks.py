@@ -1,24 +1,28 @@
+"""The checks of a node's set-up, at its start and in `grail doctor`."""
+
 import json
 import os
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
 from grail.checkpoint.manifest import Link
-from grail.cli.doctor import run_doctor
-from grail.cli.node import open_node
+from grail.cli import roles
 from grail.cli.settings import Settings
+from grail.node.lifecycle import open_node
 from grail.protocol.errors import ConfigError
 from tests.support.commands import grail
 
 
 @pytest.fixture
-def doctor(live, capsys):
+def doctor(live, monkeypatch):
     """The checks that did not pass, by name."""
 
     def run(role, settings):
-        healthy = run_doctor(lambda: Settings(**settings), role, offline=False, as_json=True)
-        output = capsys.readouterr().out
+        monkeypatch.setattr(roles, "load_settings", lambda *_, **__: Settings(**settings))
+        result = CliRunner().invoke(roles.app, ["doctor", role, "--json"], catch_exceptions=False)
+        healthy, output = result.exit_code == 0, result.stdout
         assert not live.leaks(output)
         checks = json.loads(output)["checks"]
         assert healthy == all(check["status"] != "failed" for check in checks)
