@@ -101,7 +101,7 @@ class CheckpointCache:
         """Make room for one more, by dropping the least recently used that nobody holds."""
         folders = sorted(self._root.glob("?" * 64), key=lambda folder: folder.stat().st_mtime_ns)
         for place, folder in enumerate(folders):
-            # A plan holds two copies at a time.
+            # Patching holds two copies at a time.
             if len(folders) - place < _KEEP and shutil.disk_usage(folder).free >= 2 * size:
                 return
             descriptor = os.open(folder, os.O_RDONLY)

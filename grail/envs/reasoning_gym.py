@@ -52,10 +52,11 @@ class ReasoningGym(RowEnvironment):
         return _row(task)
 
     def start(self) -> None:
-        [wanted] = self.data.train[0].details["release"]
-        if wanted != _release():
+        release, rows = _release(), self.data.train  # `grail doctor` has fetched no rows
+        [wanted] = rows[0].details["release"] if rows else [release]
+        if wanted != release:
             raise UnknownRevisionError(
-                f"the policy needs reasoning-gym {wanted[:20]}, not {_release()}: install that"
+                f"the policy needs reasoning-gym {wanted[:20]}, not {release}: install that"
             )
         WORKERS.start()
 

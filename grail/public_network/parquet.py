@@ -74,23 +74,28 @@ _COLUMNS = {
 }
 
 
-# A row as it is stored. Arrow's types allow nulls anywhere, and two fields hold JSON.
-
-
 class _Sketch(BaseModel):
+    """One token's entry in the JSON of `commitments`."""
+
     sketch: Annotated[int, Field(strict=True, ge=-(2**31), lt=2**31)]
 
 
 class _Beacon(BaseModel):
+    """The JSON of `beacon`."""
+
     randomness: str
 
 
 class _Model(BaseModel):
+    """Which model and layer the sketches claim to be of."""
+
     name: str
     layer_index: int
 
 
 class _Claims(BaseModel):
+    """What the miner claims of its rollout."""
+
     total_reward: float
     advantage: float
     token_logprobs: list[float]
@@ -99,6 +104,8 @@ class _Claims(BaseModel):
 
 
 class _Commit(BaseModel):
+    """A row's tokens and proof."""
+
     tokens: list[int]
     commitments: Json[list[_Sketch]]
     proof_version: str
@@ -109,6 +116,8 @@ class _Commit(BaseModel):
 
 
 class _StoredRow(BaseModel):
+    """A row as it is stored, checked again since Arrow's types allow nulls anywhere."""
+
     window_start: int
     block_hash: str
     nonce: int

@@ -8,10 +8,8 @@ import torch
 import zstandard
 from safetensors.torch import load_file, save_file
 
-from grail.checkpoint.delta import patch as layout
-from grail.checkpoint.delta.chunk import Ranking, encode_chunk, patch_chunk
-from grail.checkpoint.delta.container import Delta, write_delta
-from grail.checkpoint.delta.patch import diff, patch
+from grail.checkpoint.codec import Ranking, encode_chunk, patch_chunk
+from grail.checkpoint.delta import Delta, diff, patch, write_delta
 from grail.checkpoint.manifest import FileEntry
 from grail.checkpoint.weights import Weights
 from grail.protocol.errors import ConfigError, MalformedError, UnknownRevisionError
@@ -49,7 +47,7 @@ def test_ranks_are_places_in_a_stable_sort():
 @pytest.mark.parametrize("seed", range(60))
 def test_any_change_of_any_tensors_round_trips_bit_for_bit(seed, tmp_path, monkeypatch):
     rng, pick = np.random.default_rng(seed), random.Random(seed).choice
-    monkeypatch.setattr(layout, "CHUNK_BYTES", pick([64, 1024, 8 << 20]))
+    monkeypatch.setattr("grail.checkpoint.delta.CHUNK_BYTES", pick([64, 1024, 8 << 20]))
     base, new = {}, {}
     for name in rng.permutation([*"abcdefgh", "é.10", "é.2"]).tolist():
         dtype, shape = pick([*WIDTHS, "BF16", "BF16"]), pick(SHAPES)

@@ -11,9 +11,8 @@ import pytest
 
 from grail.envs.base import Problem
 from grail.envs.custom import Custom
-from grail.envs.graders import symbolic
 from grail.envs.graders.number import read_number
-from grail.envs.graders.symbolic import is_equal
+from grail.envs.graders.text import ALGEBRA_LIMITS, is_equal_expression, read_expression
 from grail.envs.gsm8k import Gsm8k
 from grail.envs.math import Math
 from grail.envs.sat import Sat
@@ -121,7 +120,8 @@ def test_expressions_that_are_not_two(answer):
 def test_huge_numbers_end_and_the_next_answer_scores(answer, monkeypatch):
     env, problem = Math(), Problem([], "0.5")
     with monkeypatch.context() as patch:
-        patch.setattr(symbolic, "LIMITS", replace(symbolic.LIMITS, cpu_seconds=0.05))
+        limits = replace(ALGEBRA_LIMITS, cpu_seconds=0.05)
+        patch.setattr("grail.envs.graders.text.ALGEBRA_LIMITS", limits)
         assert not any(env.grade(problem, solution(answer)).success for _ in range(20))
     assert env.grade(problem, solution("1/2")).success
 
@@ -202,7 +202,7 @@ def test_no_text_breaks_a_reader():
     for _ in range(3000):
         text = "".join(rng.choices(pieces, k=rng.randrange(1, 9)))
         assert not any(env.grade(problem, solution(text)).success for env, problem in problems)
-        assert symbolic.expression_in(text) != "q"
+        assert read_expression(text) != "q"
 
 
 @pytest.mark.parametrize(
@@ -214,7 +214,7 @@ def test_no_text_breaks_a_reader():
     ],
 )
 def test_a_variable_is_no_unit_and_a_false_chain_no_answer(gold, answer, equal):
-    assert is_equal(gold, answer)[0] == equal
+    assert is_equal_expression(gold, answer)[0] == equal
 
 
 @pytest.mark.parametrize(

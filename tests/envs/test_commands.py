@@ -40,28 +40,48 @@ def test_show_keeps_foreign_text_as_text(tmp_path):
     assert "[user]\nOne\n\\x1b[2Jtwo\n\n[reference answer]\nthree\n" in shown
 
 
-def test_the_example_of_the_docs_plugs_in(tmp_path):
-    [module] = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
-    [(group, entry)] = re.findall(r'\[project\.entry-points\."(.+)"\]\n(.+)', PAGE.read_text())
-    assert len(module.splitlines()) < 40
-    (tmp_path / "reverse_env.py").write_text(module)
-    (metadata := tmp_path / "reverse_env-1.dist-info").mkdir()
-    (metadata / "METADATA").write_text("Name: reverse-env\nVersion: 1\n")
-    entries = entry.replace('"', "") + "\nbroken = absent_module:Env\nsat = absent_module:Env"
-    (metadata / "entry_points.txt").write_text(f"[{group}]\n{entries}\n")
+@pytest.fixture
+def plugged_in(tmp_path):
+    """Options under which the command finds the examples of the docs, and two broken entries."""
+    page = PAGE.read_text()
+    examples = re.findall(r"Save this as `(.+?)`:\s+```python\n(.*?)```", page, re.DOTALL)
+    assert len(examples) == page.count("```python") == 2
+    for name, module in examples:
+        assert len(module.splitlines()) < 40
+        (tmp_path / name).write_text(module)
+    [group] = re.findall(r'\[project\.entry-points\."(.+)"\]', page)
+    entries = [entry.replace('"', "") for entry in re.findall(r'\w+ = "\w+_env:\w+"', page)]
+    entries += ["broken = absent_module:Env", "sat = absent_module:Env"]
+    (metadata := tmp_path / "examples-1.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: examples\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text("\n".join([f"[{group}]", *entries, ""]))
     path = os.pathsep.join([os.environ["PYTHONPATH"], str(tmp_path)])
-    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": path}}
+    return {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": path}}
 
-    listed = {e["id"]: e for e in json.loads(output("env", "list", "--json", **options))}
+
+def test_the_example_of_the_docs_plugs_in(tmp_path, plugged_in):
+    listed = {e["id"]: e for e in json.loads(output("env", "list", "--json", **plugged_in))}
     assert listed["reverse"]["version"] == listed["sat"]["version"] == 1
     assert "absent_module" in listed["broken"]["summary"]
-    answer = json.loads(output("env", "show", "reverse", "--seed", 3, "--json", **options))[
-        "answer"
-    ]
+    shown = output("env", "show", "reverse", "--seed", 3, "--json", **plugged_in)
+    answer = json.loads(shown)["answer"]
     answers = [{"index": 3, "completion": solution(text)} for text in (answer, answer[::-1])]
     write_lines(tmp_path / "a.jsonl", answers)
-    graded = output("env", "grade", "reverse", "--answers", "a.jsonl", **options)
+    graded = output("env", "grade", "reverse", "--answers", "a.jsonl", **plugged_in)
     assert [json.loads(line)["success"] for line in graded.splitlines()] == [True, False]
+
+
+def test_the_example_over_a_table_reads_and_grades_its_rows(tmp_path, plugged_in):
+    [row] = map(json.loads, re.findall(r"```json\n(.*?)```", PAGE.read_text(), re.DOTALL))
+    write_lines(tmp_path / "rows.jsonl", [row, {"country": "Peru", "capital": "Lima"}])
+    answers = [(0, "Vienna"), (0, "Wien"), (0, "Lima"), (1, "Lima")]
+    write_lines(tmp_path / "a.jsonl", [{"index": n, "completion": solution(a)} for n, a in answers])
+    command = ("env", "grade", "capitals", "--data", "rows.jsonl", "--answers", "a.jsonl")
+    graded = output(*command, **plugged_in)
+    assert [json.loads(line)["reward"] for line in graded.splitlines()] == [1, 1, 0, 1]
+
+    write_lines(tmp_path / "rows.jsonl", [row, {"country": "Monaco", "capital": "Monaco"}])
+    assert "line 2: its question gives the answer away" in grail(*command, **plugged_in).stderr
 
 
 def test_eval(tmp_path, tiny):

@@ -29,6 +29,17 @@ for argument in sys.argv[1:]:
     except ConfigError as error:
         print(error)
 """
+RESOLVE = """
+import sys
+from grail.model.files import resolve_model
+from grail.protocol.errors import ConfigError
+for argument in sys.argv[1:]:
+    try:
+        folder = resolve_model(argument)
+        print(folder.name, *sorted(path.name for path in folder.iterdir()))
+    except ConfigError as error:
+        print(error)
+"""
 
 
 def parquet(rows):
@@ -45,18 +56,29 @@ def commit(train):
     }
 
 
-COMMITS = {OLD: commit(sums(5)), NEW: commit(sums(9))}
+MODEL = {
+    "config.json": b'{"model_type": "llama"}',
+    "model.safetensors": b"weights",
+    "tokenizer.json": b"{}",
+    "modeling.py": b"never fetched",
+}
+COMMITS = {
+    "datasets": {OLD: commit(sums(5)), NEW: commit(sums(9))},
+    "models": {OLD: MODEL, NEW: MODEL},
+}
 
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path = self.path.partition("?")[0]
-        if asked := re.fullmatch(r"/api/datasets/(\w+/gsm8k)(?:/revision/(a{40}))?", path):
-            sha = asked[2] or NEW
-            files = [{"rfilename": name, "size": len(data)} for name, data in COMMITS[sha].items()]
-            self.reply(json.dumps({"id": asked[1], "sha": sha, "siblings": files}).encode(), sha)
+        if asked := re.fullmatch(r"/api/(\w+)/(\w+/(?:gsm8k|tiny))(?:/revision/(a{40}))?", path):
+            sha = asked[3] or NEW
+            files = [{"rfilename": n, "size": len(d)} for n, d in COMMITS[asked[1]][sha].items()]
+            self.reply(json.dumps({"id": asked[2], "sha": sha, "siblings": files}).encode(), sha)
         elif asked := re.fullmatch(r"/datasets/\w+/gsm8k/resolve/([ab]{40})/(.+)", path):
-            self.reply(COMMITS[asked[1]][asked[2]], asked[1])
+            self.reply(COMMITS["datasets"][asked[1]][asked[2]], asked[1])
+        elif asked := re.fullmatch(r"/\w+/tiny/resolve/(?:main|([ab]{40}))/(.+)", path):
+            self.reply(MODEL[asked[2]], asked[1] or NEW)
         else:
             self.send_error(404)
 
@@ -85,6 +107,22 @@ def hub_variables(tmp_path):
         hub.shutdown()
 
 
+def run_and_expect(program, expected, variables, folder):
+    """Run a program on each key, find its value in that key's line, and return the log."""
+    result = subprocess.run(
+        [sys.executable, "-c", program, *expected],
+        env=variables,
+        cwd=folder,
+        capture_output=True,
+        text=True,
+        check=True,
+        timeout=120,
+    )
+    for line, wanted in zip(result.stdout.splitlines(), expected.values(), strict=True):
+        assert wanted in line
+    return result.stderr
+
+
 def test_the_revision_is_resolved_and_recorded(hub_variables, tmp_path):
     expected = {
         # The two test rows are among the training rows too, and are taken out of those.
@@ -95,15 +133,16 @@ def test_the_revision_is_resolved_and_recorded(hub_variables, tmp_path):
         "openai/gsm8k@absent": "(HTTP 404)",
         "nobody/nothing": "is not a file, nor a data set",
     }
-    result = subprocess.run(
-        [sys.executable, "-c", READ, *expected],
-        env=hub_variables,
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-        check=True,
-        timeout=120,
-    )
-    for line, wanted in zip(result.stdout.splitlines(), expected.values(), strict=True):
-        assert wanted in line
-    assert "left out 1 rows" in result.stderr
+    assert "left out 1 rows" in run_and_expect(READ, expected, hub_variables, tmp_path)
+
+
+def test_a_model_comes_from_one_commit_and_is_found_again_offline(hub_variables, tmp_path):
+    files = "config.json model.safetensors tokenizer.json"
+    found = {"mine/tiny": f"{NEW} {files}", f"mine/tiny@{OLD}": f"{OLD} {files}"}
+    unknown = {
+        "mine/tiny@absent": "unknown model 'mine/tiny@absent'",
+        "nobody/nothing": "the Hugging Face hub offers (HTTP 404). Check the name",
+    }
+    run_and_expect(RESOLVE, found | unknown, hub_variables, tmp_path)
+    offline = hub_variables | {"HF_HUB_OFFLINE": "1"}
+    run_and_expect(RESOLVE, found | {"nobody/nothing": "not in the hub's cache"}, offline, tmp_path)

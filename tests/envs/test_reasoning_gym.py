@@ -4,7 +4,9 @@ import pytest
 
 from grail.envs.base import Row
 from grail.envs.data.rows import Dataset
+from grail.envs.mix import read_mix
 from grail.envs.reasoning_gym import ReasoningGym
+from grail.envs.registry import require_gradable
 from grail.protocol.errors import ConfigError, UnknownRevisionError
 from tests.support.envs import grade, solution, started, write_lines
 
@@ -43,3 +45,7 @@ def test_another_release_of_the_package_is_refused():
     row = Row(prompt="gcd", answer="", details={"release": ("0.0.1",)})
     with pytest.raises(UnknownRevisionError, match=r"reasoning-gym 0\.0\.1"):
         ReasoningGym(data=Dataset([row])).start()
+
+
+def test_a_machine_is_checked_without_the_rows():
+    require_gradable(read_mix("reasoning_gym", None).specs[0])

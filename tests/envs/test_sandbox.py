@@ -11,8 +11,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from grail.envs.sandbox import Job, Limits, Profile, Sandbox
-from grail.envs.sandbox.profile import MIB
+from grail.envs.sandbox import MIB, Job, Limits, Profile, Sandbox
 from grail.protocol.errors import OutageError
 from tests.support.commands import grail
 from tests.support.envs import adders, solution, write_lines

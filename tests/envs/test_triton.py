@@ -1,13 +1,13 @@
 import pytest
 import torch
 
-from grail.envs.triton_tasks import small_tasks
+from grail.envs.triton_kernel import TritonKernel
 from grail.protocol.errors import ConfigError, OutageError
 from tests.support.envs import grade, started, write_lines
 
 pytest.importorskip("triton")
 
-ADD, SOFTMAX = small_tasks()[0], small_tasks()[4]
+ADD, SOFTMAX = TritonKernel.default_data("cpu")[0], TritonKernel.default_data("cpu")[4]
 LAUNCH = "kernel[(rows,)]"
 
 
@@ -18,11 +18,13 @@ def opened(tmp_path, variant, *tasks):
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def env(request, tmp_path):
-    return opened(tmp_path, request.param, *(row.prompt for row in small_tasks()))
+    return opened(
+        tmp_path, request.param, *(row.prompt for row in TritonKernel.default_data("cpu"))
+    )
 
 
 def test_the_solutions_of_our_own_tasks_are_correct(env):
-    for number, row in enumerate(small_tasks()):
+    for number, row in enumerate(TritonKernel.default_data("cpu")):
         result = grade(env, f"```python\n{row.answer}```", number)
         assert (result.success, result.reward) == (True, 0.9)
 

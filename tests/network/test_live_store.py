@@ -6,8 +6,7 @@ from itertools import pairwise
 
 import pytest
 
-from grail.network.live.s3 import Service
-from grail.network.live.store import S3Store
+from grail.network.live.store import S3Store, Service
 from grail.protocol.commitment import ReadCredentials
 from grail.protocol.errors import ConfigError, MissingObjectError, OutageError
 from tests.support.live.s3 import Fault
@@ -78,7 +77,7 @@ def test_a_cut_download_resumes_where_it_stopped(live, store, large, tmp_path):
 
 def test_a_listing_follows_its_pages(live, store):
     # MinIO's pages are as short as a client asks for, as R2's may be unasked.
-    events = store._requests._client.meta.events
+    events = store._client._boto.meta.events
     events.register(
         "provide-client-params.s3.ListObjectsV2", lambda params, **_: params.update(MaxKeys=2)
     )

@@ -1,17 +1,22 @@
 import json
+from typing import Literal
 
 import pytest
 from bittensor.wallet import Wallet
 
+from grail.checkpoint.manifest import CheckpointManifest
 from grail.network.signed import Document, Envelope
 from grail.network.wallet import is_signed_by, load_hotkey, write_hotkey
 from grail.protocol.errors import ConfigError, MalformedError, UnknownRevisionError
 from grail.protocol.hashing import tagged_hash
+from grail.reports import Report
+from grail.submissions.format import SubmissionManifest
 
 
 class Note(Document):
     KIND = "note"
     MAX_BYTES = 1 << 24
+    format: Literal[1] = 1
     text: str
 
 
@@ -75,3 +80,20 @@ def test_signed_bodies_that_we_cannot_read(alice, body, error):
     data = Envelope(alice.sign(tagged_hash("note", body)), body).encode()
     with pytest.raises(error):
         Note.open(data, alice.address, 30)
+
+
+@pytest.mark.parametrize("other", [Memo, CheckpointManifest, SubmissionManifest, Report])
+def test_a_kind_that_gains_a_format_leaves_the_others_refusing_it(alice, other):
+    class LaterNote(Note):
+        format: Literal[1, 2] = 2
+
+    for version in (1, 2):
+        note = LaterNote(format=version, hotkey=alice.address, window=30, text="hello")
+        assert LaterNote.open(note.sign(alice).encode(), alice.address, 30) == note
+    with pytest.raises(UnknownRevisionError, match="note format 3 is unknown: upgrade"):
+        LaterNote.parse(b'{"format":3}')
+
+    body = note.sign(alice).body
+    data = Envelope(alice.sign(tagged_hash(other.KIND, body)), body).encode()
+    with pytest.raises(UnknownRevisionError, match=f"{other.KIND} format 2 is unknown: upgrade"):
+        other.open(data, alice.address, 30)

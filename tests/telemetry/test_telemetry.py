@@ -8,11 +8,11 @@ from unittest.mock import Mock
 
 import pytest
 
-from grail.cli.settings import Settings
-from grail.cli.telemetry import open_events
 from grail.protocol.errors import ConfigError
+from grail.telemetry.config import TelemetryConfig
 from grail.telemetry.events import EVENTS_FILE, Events
 from grail.telemetry.logs import choose_log_outputs, configure_logging, now_working_on, printable
+from grail.telemetry.sinks import open_events
 
 
 def test_control_characters_are_spelled_out():
@@ -64,15 +64,15 @@ def get(port, path):
 
 def test_metrics_and_health_are_served_and_a_taken_port_stops_nothing(tmp_path, caplog):
     with socket.create_server(("127.0.0.1", 0)) as spare:
-        settings = Settings(metrics_port=spare.getsockname()[1])
-    port, health = settings.metrics_port, [True]
-    with open_events(settings, "trainer", tmp_path, True, lambda: health[0]) as events:
+        config = TelemetryConfig(metrics_port=spare.getsockname()[1])
+    port, health = config.metrics_port, [True]
+    with open_events(config, "trainer", tmp_path, True, lambda: health[0]) as events:
         events.emit("evaluated", **{"pass@4": 0.5, "why": "text"})
         assert "\ngrail_evaluated_pass_at_4 0.5\n" in get(port, "/metrics")[1]
         assert (get(port, "/healthz")[0], get(port, "/")[0]) == (200, 404)
         health[0] = False
         assert get(port, "/healthz")[0] == 503 and "grail_healthy 0" in get(port, "/metrics")[1]
-        with open_events(settings, "miner", tmp_path, True, lambda: True) as second:
+        with open_events(config, "miner", tmp_path, True, lambda: True) as second:
             second.emit("mined")
     assert "change GRAIL_METRICS_PORT" in caplog.text and events.read("mined")
 
@@ -94,17 +94,17 @@ def test_the_events_file_is_bounded(tmp_path, monkeypatch):
 
 
 def test_wandb_gets_events_and_its_failure_is_only_logged(tmp_path, monkeypatch, caplog):
-    settings = Settings(monitoring_backend="wandb", wandb_mode="offline")
-    monkeypatch.setattr("grail.telemetry.wandb.find_spec", lambda _: None)
+    config = TelemetryConfig(monitoring_backend="wandb", wandb_mode="offline")
+    monkeypatch.setattr("grail.telemetry.sinks.find_spec", lambda _: None)
     with (
         pytest.raises(ConfigError, match="extra"),
-        open_events(settings, "miner", tmp_path, False, bool),
+        open_events(config, "miner", tmp_path, False, bool),
     ):
         pass
-    monkeypatch.setattr("grail.telemetry.wandb.find_spec", bool)
+    monkeypatch.setattr("grail.telemetry.sinks.find_spec", bool)
     monkeypatch.setitem(sys.modules, "wandb", wandb := Mock())
     wandb.init.return_value.log.side_effect = [None, OSError]
-    with open_events(settings, "miner", tmp_path, False, bool) as events:
+    with open_events(config, "miner", tmp_path, False, bool) as events:
         for _ in range(3):
             events.emit("mined", groups=2)
     wandb.init.return_value.log.assert_called_with({"mined/groups": 2})

@@ -221,11 +221,13 @@ class _Worker:
         return report
 
     def is_alive(self) -> bool:
+        """Return whether the worker runs, and close its socket if not."""
         if not (is_alive := self._process.is_alive):
             self._control.close()
         return is_alive
 
     def kill(self) -> None:
+        """End the worker and its jobs."""
         self._control.close()
         self._process.stop()
 

@@ -53,6 +53,8 @@ class _Session:
         in_background(self._serve)
 
     def start(self, operation: Operation[_Result]) -> Future[_Result]:
+        """Start an operation on the loop, connecting first if need be."""
+
         async def run() -> _Result:
             async with self._connecting:
                 await self._substrate.connect()
@@ -61,6 +63,7 @@ class _Session:
         return asyncio.run_coroutine_threadsafe(run(), self._loop)
 
     def close(self) -> None:
+        """Have the loop hang up and end, without waiting for it."""
         self._loop.call_soon_threadsafe(self._closing.set)
 
     def _serve(self) -> None:

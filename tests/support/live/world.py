@@ -2,10 +2,10 @@
 
 import time
 
-from grail.cli.connect import connect
 from grail.cli.settings import Settings
 from grail.config import variable_name
 from grail.network.wallet import write_hotkey
+from grail.node.connect import connect
 from tests.support.live.node import Node
 from tests.support.live.relay import PUBLIC_KEY, Relay
 from tests.support.live.s3 import Proxy

@@ -9,8 +9,7 @@ import zstandard
 from grail.checkpoint.weights import Weights
 from grail.network.local.store import FolderBucket
 from grail.protocol.errors import ConfigError, MalformedError
-from grail.public_network.checkpoints import PublicCheckpoints
-from grail.public_network.delta import patch_public, read_changes
+from grail.public_network.checkpoints import PublicCheckpoints, patch_public, read_changes
 from tests.support.records import VECTORS, public_bucket, vectors
 from tests.support.weights import TRAINER
 

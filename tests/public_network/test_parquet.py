@@ -1,11 +1,13 @@
 import os
 import random
+import sys
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from grail.protocol.errors import MalformedError
+from grail.public_network import parquet
 from grail.public_network.parquet import decode_parquet, read_parquet
 from tests.support.parquet import PARQUET, edited, table
 
@@ -13,12 +15,17 @@ from tests.support.parquet import PARQUET, edited, table
 def test_the_public_networks_file_is_read():
     file = read_parquet(PARQUET)
     first = file.rows[0]
-    assert (len(file.rows), file.window, file.wallet) == (32, "7204860", first.hotkey)
-    assert (first.tokens[:3].tolist(), first.sketches[0], first.prompt_length) == (
-        [86, 17, 19],
-        432,
-        5,
-    )
+    assert (len(file.rows), file.window, file.wallet) == (32, "7204860", first.assignment.hotkey)
+    call, evidence = first.episode.call, first.episode.evidence
+    assert (call.prompt[:3].tolist(), len(call.prompt), first.fault) == ([86, 17, 19], 5, None)
+    assert int.from_bytes(evidence.sketch[:4], "little") == 432
+    assert len(evidence.logprobs) == len(call.completion) == len(evidence.sketch) // 4 - 5
+
+
+def test_a_decoder_that_dies_is_a_refusal(monkeypatch):
+    monkeypatch.setattr(parquet, "python_module", lambda *_: [sys.executable, "-c", "exit(1)"])
+    with pytest.raises(MalformedError, match="crashed its decoder"):
+        read_parquet(PARQUET)
 
 
 def truncated(path):
