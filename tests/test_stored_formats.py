@@ -12,12 +12,12 @@ from grail.localnet.plan import RunFolder
 from grail.model.language_model import LanguageModel
 from grail.network.local.network import connect_local, local_store
 from grail.network.wallet import Hotkey
-from grail.ops.sealed import sealed_groups
+from grail.ops.export import sealed_groups
 from grail.protocol.constants import LOCAL
 from grail.protocol.hashing import tagged_hash
 from grail.reports import read_report
+from grail.rl.state import newest_save
 from grail.telemetry.events import Events
-from grail.trainer.state import newest_save
 from grail.validator.history import History
 from tests.support.models import CPU
 from tests.support.training import learner
@@ -39,8 +39,8 @@ def test_a_stored_run_opens(sample, tmp_path):
 
     found = {miner.address: [], cheat.address: []}
     for sealed in sealed_groups(subnet, feed, LanguageModel(CPU), 30):
-        found[sealed.submission.assignment.hotkey] += [
-            [b.check for b in r.breaches] for r in sealed.results
+        found[sealed.assignment.hotkey] += [
+            [b.check for b in r.verdict.breaches] for r in sealed.results
         ]
     assert found == {miner.address: [[]] * 32, cheat.address: [["reward"]] * 32}
 

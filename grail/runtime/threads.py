@@ -1,5 +1,6 @@
 """Work on daemon threads, so that a call that hangs never keeps the process from ending."""
 
+import ctypes
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -9,6 +10,7 @@ from typing import TypeVar
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
+_OMP_PAUSE_SOFT = 1
 
 
 def in_background(work: Callable[[], _Result]) -> Future[_Result]:
@@ -66,3 +68,13 @@ def every(seconds: float, chore: Callable[[], object]) -> Iterator[Future[None]]
         yield ended
     finally:
         stop.set()
+
+
+def release_cpu_workers() -> None:
+    """End the OpenMP workers of this thread, before another computes. torch restarts them on use.
+
+    With more workers than cores, even idle ones, OpenMP sleeps between operations in place of
+    spinning, and a forward pass on a CPU takes 40% longer.
+    """
+    if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
+        pause(_OMP_PAUSE_SOFT)

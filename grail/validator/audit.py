@@ -14,7 +14,7 @@ from grail.protocol.episode import Group
 from grail.protocol.errors import MalformedError, OutageError
 from grail.protocol.verdict import Breach, Outcome, Verdict
 from grail.reports import MinerAudit
-from grail.runtime.threads import in_background
+from grail.runtime.threads import in_background, release_cpu_workers
 from grail.submissions.reader import BrokenSealError, Submission
 from grail.validator.copies import Fingerprint, SlotKey, find_copies, fingerprints
 from grail.verifier import Verifier
@@ -154,6 +154,7 @@ class Audit:
 
     def _attempt(self, hotkeys: Sequence[str], has_time: Callable[[], bool]) -> None:
         """Try each of these miners once, with every device kept busy."""
+        release_cpu_workers()
         idle = list(self.verifiers)
         running: dict[Future[SampleResult], tuple[str, Verifier]] = {}
 

@@ -7,9 +7,9 @@ import torch
 from typer.testing import CliRunner
 
 from grail.bench.passes import Workload, padded_logprobs
-from grail.bench.pipeline.gpus import MAX_TOKENS, Batcher, length_of
+from grail.bench.simulated_engine import MAX_TOKENS, Batcher, length_of
 from grail.cli.bench import app
-from grail.model.scoring import score_group
+from grail.model.scoring import score_calls
 from grail.protocol.hashing import tagged_int
 from tests.support.models import CPU
 
@@ -32,11 +32,10 @@ def test_each_pass_is_measured_beside_its_baseline(name, tiny, tmp_path, monkeyp
 @torch.no_grad()
 def test_the_baseline_computes_what_we_do(tiny):
     work = Workload(tiny, CPU, 9, 5, 1, True)
-    model, prompt = work.model(), work.request(0).prompt
-    completions = work.made_up_completions(model)
-    expected = padded_logprobs(work.stock_model(), prompt, completions)[..., 0]
-    for scores, row in zip(score_group(model, prompt, completions), expected, strict=True):
-        assert scores.logprobs == pytest.approx(row.numpy(), abs=1e-4)
+    calls = work.made_up_calls()
+    expected = padded_logprobs(work.stock_model(), calls)[..., 0]
+    for scores, row in zip(score_calls(work.model(), calls), expected, strict=True):
+        assert scores.logprobs.numpy() == pytest.approx(row.numpy(), abs=1e-4)
 
 
 def test_the_simulated_engine_has_its_stated_rate_and_a_long_tail():

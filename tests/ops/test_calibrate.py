@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from grail.model.scoring import score_group
-from grail.ops.calibration.variants import Variant
+from grail.model.scoring import score_calls
+from grail.ops.calibration import Numerics
+from grail.protocol.episode import Call
 from grail.protocol.policy import Tolerances
 from tests.support.commands import grail
 from tests.support.models import CPU, random_tokens, reference_model
@@ -19,12 +20,9 @@ def test_the_eager_variant_is_transformers_eager_attention(tiny):
             .model(torch.from_numpy(tokens)[None])
             .last_hidden_state[0]
         )
-    gaps = [
-        (score_group(variant.load(tiny, CPU), tokens, [tokens[:1]])[0].prompt_states - eager)
-        .abs()
-        .mean()
-        for variant in (Variant(eager=True), Variant())
-    ]
+    models = (numerics.load(tiny, CPU) for numerics in (Numerics(eager=True), Numerics()))
+    scores = (score_calls(model, [Call(tokens, tokens[:1])])[0] for model in models)
+    gaps = [(each.sequence_states - eager).abs().mean() for each in scores]
     assert gaps[0] < gaps[1] / 10
 
 

@@ -1,4 +1,6 @@
 import queue
+import subprocess
+import sys
 import threading
 import time
 
@@ -60,3 +62,21 @@ def test_an_error_ends_the_repeats_and_is_not_swallowed(monkeypatch):
     with every(0.001, lambda: 1 / 0) as ended:
         ended.result(30)
     assert errors.get(timeout=30).exc_type is ZeroDivisionError
+
+
+RELEASES_WORKERS = """
+import psutil, time, torch
+from grail.runtime.threads import release_cpu_workers
+torch.set_num_threads(2)
+threads, values = psutil.Process().num_threads, torch.ones(10**6)
+busy, deadline = threads(), time.monotonic() + 30
+release_cpu_workers()
+while threads() >= busy:
+    assert time.monotonic() < deadline
+assert values.sum() == 10**6 and threads() == busy and torch.get_num_threads() == 2
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems' OpenMP only rests its workers")
+def test_released_cpu_workers_end_and_come_back_on_use():
+    subprocess.run([sys.executable, "-c", RELEASES_WORKERS], check=True, timeout=120)

@@ -115,7 +115,9 @@ def changed(episode, **changes):
     evidence = {name: changes.pop(name) for name in ("logprobs", "sketch") if name in changes}
     if evidence:
         changes["evidence"] = replace(episode.evidence, **evidence)
-    return replace(episode, calls=(replace(episode.call, **call),), **changes)
+    if call:
+        changes["calls"] = (replace(episode.call, **call),)
+    return replace(episode, **changes)
 
 
 def with_episode(group, slot, **changes):

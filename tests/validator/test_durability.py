@@ -6,18 +6,22 @@ import time
 from dataclasses import replace
 
 import pytest
-from grail.protocol.audit import audit_order
-from grail.verify.verifier import Verifier
 
 from grail.checkpoint.publish import Parent, Snapshot, publish_checkpoint
 from grail.localnet.cheats import MINERS
 from grail.network.local.store import FolderBucket
-from grail.protocol import constants
+from grail.protocol.constants import LOCAL
 from grail.protocol.errors import OutageError
 from grail.protocol.policy import Policy
+from grail.protocol.revision import Revision
 from grail.reports import read_report
+from grail.verifier import Verifier
 from tests.support.commands import GRAIL
 from tests.support.models import CPU, loaded
+
+
+def know_revisions(monkeypatch, *constants):
+    monkeypatch.setattr("grail.protocol.revision._REVISIONS", tuple(map(Revision, constants)))
 
 
 def republish(net, tiny, **changes):
@@ -54,8 +58,8 @@ def test_a_window_with_a_bad_policy_is_skipped_before_any_counter_moves(
 
 
 def test_a_revision_brings_its_constants_and_its_version_key(net, tiny, monkeypatch):
-    second = replace(constants.LOCAL, revision=2, rollout_cap=16)
-    monkeypatch.setattr(constants, "_REVISIONS", (constants.LOCAL, second))
+    second = replace(LOCAL, revision=2, rollout_cap=16)
+    know_revisions(monkeypatch, LOCAL, second)
     miner, validator = net.miner("miner"), net.validator()
     republish(net, tiny, revision=2)
     for window, revision, credit in [(30, 1, 32), (60, 2, 16)]:
@@ -100,7 +104,7 @@ def test_out_of_time_it_leaves_the_last_in_order_undecided(net, monkeypatch):
 
     monkeypatch.setattr(Verifier, "verify", slowly)
     report = net.report(validator)
-    order = audit_order(bytes.fromhex(report.challenge), map(net.address, "abcd"))
+    order = Revision(LOCAL).audit_order(bytes.fromhex(report.challenge), map(net.address, "abcd"))
     assert [(a.hotkey, a.credit) for a in report.miners] == list(
         zip(order, [32, 32, None, None], strict=True)
     )
@@ -174,7 +178,7 @@ def test_a_checkpoint_that_does_not_load_is_skipped(net, tiny, tmp_path, caplog,
 
 
 def test_no_miner_can_change_anothers_sample_after_the_seal(net, monkeypatch):
-    monkeypatch.setattr(constants, "_REVISIONS", (replace(constants.LOCAL, audit_budget=16),))
+    know_revisions(monkeypatch, replace(LOCAL, audit_budget=16))
     for name in ("honest", "other"):
         net.miner(name).mine(30)
     validators = [net.validator(name) for name in ("first", "second")]
@@ -203,16 +207,16 @@ def test_devices_work_at_once_and_agree_with_one(net, tiny, monkeypatch):
 
 
 def test_only_the_sampled_groups_are_read_and_their_order_is_no_matter(net, monkeypatch):
-    small_audit = replace(constants.LOCAL, rollout_cap=160, audit_min=2, audit_max=2)
-    monkeypatch.setattr(constants, "_REVISIONS", (small_audit,))
-    miner, shift, groups = net.honest_work("miner")
+    small_audit = replace(LOCAL, rollout_cap=160, audit_min=2, audit_max=2)
+    know_revisions(monkeypatch, small_audit)
+    miner, context, groups = net.honest_work("miner")
     validators, reads = [net.validator(str(n)) for n in range(3)], []
     read_range = FolderBucket.read_range
     monkeypatch.setattr(FolderBucket, "read_range", lambda *a: reads.append(a) or read_range(*a))
     audits = []
     for validator, numbers in zip(validators, [(0, 1, 3), (3, 0, 1), range(10)], strict=True):
         net.ledger.query("UPDATE chain SET head = 40")  # the same window, sent another way
-        net.submit(miner, shift, [groups[n] for n in numbers])
+        net.submit(miner, context, [groups[n] for n in numbers])
         reads.clear()
         audits.append(net.audit_of(net.report(validator), "miner"))
         assert len(reads) == 2

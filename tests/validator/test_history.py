@@ -1,8 +1,8 @@
 import pytest
-from grail.protocol.judging import Tally
 
 from grail.protocol.constants import MAINNET
 from grail.protocol.errors import ConfigError
+from grail.protocol.revision import Tally
 from grail.protocol.verdict import Breach, Outcome, Verdict
 from grail.reports import MinerAudit
 from grail.validator.history import History

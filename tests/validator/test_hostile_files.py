@@ -16,13 +16,18 @@ from grail.protocol.errors import MalformedError, UnknownRevisionError
 from grail.protocol.hashing import tagged_hash
 from grail.submissions.format import SubmissionManifest, encode_group
 from grail.submissions.writer import sign_group
-from tests.support.net import with_rollout
+from tests.support.net import with_episode
 
 TEN_GB = 10 * 2**30
 
 
 def column(name, change):
     return lambda data: save(load(data) | {name: change(load(data).get(name))})
+
+
+def encoded(miner, context, group):
+    assignment = miner.writer(context).assignment
+    return encode_group(sign_group(miner.subnet.hotkey, context.proof, assignment, group))
 
 
 def judged(net):
@@ -65,12 +70,10 @@ def work(net):
     ids=["truncated", "wrong type", "extra column", "null", "no prompt", "bomb", "oversized"],
 )
 def test_a_hostile_group(net, work, damage, message):
-    miner, shift, groups = work
-    writer = miner.writer(shift)
-    writer.add_encoded(
-        0, damage(encode_group(sign_group(miner.subnet.hotkey, shift.assignment, groups[0])))
-    )
-    miner.seal(shift, writer)
+    miner, context, groups = work
+    writer = miner.writer(context)
+    writer.add_encoded(0, damage(encoded(miner, context, groups[0])))
+    miner.seal(context, writer)
     failure = judged(net).failure
     assert failure.check == "format" and message in failure.detail
 
@@ -78,15 +81,15 @@ def test_a_hostile_group(net, work, damage, message):
 @pytest.mark.parametrize(
     ("change", "check"),
     [
-        (lambda r: {"logprobs": r.logprobs * np.nan}, "logprobs"),
-        (lambda r: {"reward": float("inf")}, "reward"),
-        (lambda r: {"tokens": np.full_like(r.tokens, 2**31 - 1)}, "tokens"),
-        (lambda r: {"sketch": b"\xff" * len(r.sketch)}, "sketch"),
+        (lambda e: {"logprobs": e.evidence.logprobs * np.nan}, "logprobs"),
+        (lambda e: {"reward": float("inf")}, "reward"),
+        (lambda e: {"completion": np.full_like(e.call.completion, 2**31 - 1)}, "tokens"),
+        (lambda e: {"sketch": b"\xff" * len(e.evidence.sketch)}, "sketch"),
     ],
 )
 def test_hostile_values(net, work, change, check):
-    miner, shift, groups = work
-    net.submit(miner, shift, [with_rollout(groups[0], 0, **change(groups[0].rollouts[0]))])
+    miner, context, groups = work
+    net.submit(miner, context, [with_episode(groups[0], 0, **change(groups[0].episodes[0]))])
     assert check in {breach.check for breach in judged(net).breaches()}
 
 
@@ -107,8 +110,8 @@ def test_hostile_values(net, work, change, check):
     ],
 )
 def test_a_hostile_manifest(net, work, edit, message):
-    miner, shift, groups = work
-    net.submit(miner, shift, groups)
+    miner, context, groups = work
+    net.submit(miner, context, groups)
     reseal(net, miner, edit)
     audit = judged(net)
     assert audit.credit == 0 and message in audit.void.detail
@@ -121,22 +124,22 @@ def test_a_ten_gigabyte_manifest(net, work):
 
 
 def test_a_ten_gigabyte_part_claimed_as_one_group(net, work):
-    miner, shift, groups = work
-    net.submit(miner, shift, groups[:1])
-    length = len(encode_group(sign_group(miner.subnet.hotkey, shift.assignment, groups[0])))
+    miner, context, groups = work
+    net.submit(miner, context, groups[:1])
+    length = len(encoded(miner, context, groups[0]))
     path = reseal(net, miner, lambda b: b.replace(b'"length":%d' % length, b'"length":2147483647'))
     os.truncate(path.with_name("part-0000.bin"), TEN_GB)
     assert "2,147,483,647 bytes, over" in judged(net).failure.detail
 
 
 def test_fuzzed_documents_parse_or_are_refused_by_name(net, work):
-    _, shift, _ = work
+    _, context, _ = work
     net.submit(*work)
     report = net.report(net.validator())
     [path] = net.folder.glob(f"store/*/submissions/{net.address('hostile')}/*/manifest.json")
     samples = {
         SubmissionManifest: Envelope.decode(path.read_bytes()).body,
-        type(shift.checkpoint.manifest): shift.checkpoint.manifest.model_dump_json().encode(),
+        type(context.checkpoint.manifest): context.checkpoint.manifest.model_dump_json().encode(),
         type(report): report.model_dump_json().encode(),
     }
     rng, splices = (

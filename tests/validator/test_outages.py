@@ -5,19 +5,21 @@ import time
 from dataclasses import replace
 
 import pytest
-from grail.protocol.audit import audit_order
-from grail.verify.verifier import Verifier
 
 from grail.network.local.store import FolderBucket
+from grail.protocol.constants import LOCAL
 from grail.protocol.errors import OutageError
-from grail.validator import fetching, sample
+from grail.protocol.revision import Revision
+from grail.verifier import Verifier
 
 
 def test_a_slow_bucket_holds_up_nobody_and_buys_no_undecided_window(net, monkeypatch):
     for name in "abc":
         net.miner(name).mine(30)
     validator = net.validator()
-    order = audit_order(validator.subnet.challenge_randomness(30), map(net.address, "abc"))
+    order = Revision(LOCAL).audit_order(
+        validator.subnet.challenge_randomness(30), map(net.address, "abc")
+    )
     others_done, verified = threading.Event(), []
     read_range, verify = FolderBucket.read_range, Verifier.verify
 
@@ -32,7 +34,7 @@ def test_a_slow_bucket_holds_up_nobody_and_buys_no_undecided_window(net, monkeyp
             others_done.set()
         return verify(verifier, assignment, *arguments)
 
-    monkeypatch.setattr(fetching, "PROMPT_SECONDS", 0.5)
+    monkeypatch.setattr("grail.validator.audit.SLOW_FETCH_SECONDS", 0.5)
     monkeypatch.setattr(FolderBucket, "read_range", trickle)
     monkeypatch.setattr(Verifier, "verify", use_up_the_time)
     assert [audit.credit for audit in net.report(validator).miners] == [32, 32, 32]
@@ -48,7 +50,7 @@ def test_an_attempt_that_runs_out_of_time_keeps_what_it_fetched(net, monkeypatch
         time.sleep(0.3)
         return read_range(*arguments)
 
-    monkeypatch.setattr(sample, "FETCH_SECONDS", 0.2)
+    monkeypatch.setattr("grail.validator.audit.FETCH_SECONDS", 0.2)
     monkeypatch.setattr(FolderBucket, "read_range", slowly)
     assert net.audit_of(net.report(validator), "miner").credit == 32
     assert len(reads) == len(set(reads)) == 2

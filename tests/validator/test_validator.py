@@ -4,12 +4,16 @@ import pytest
 import torch
 
 from grail.envs.last_word import LastWord
-from grail.localnet.cheats.sampling import BestOfN
+from grail.localnet.cheats import MINERS
 from grail.protocol.errors import ConfigError, MissingObjectError, OutageError
 from grail.protocol.verdict import Outcome
-from grail.validator.audit import Audit
-from grail.validator.sample import Fetched
-from tests.support.net import with_rollout
+from grail.telemetry.events import Events
+from grail.validator.audit import Audit, Sample
+from grail.validator.config import ValidatorConfig
+from grail.validator.validator import open_validator
+from grail.window import WindowContext
+from tests.support.models import CPU_BF16
+from tests.support.net import with_episode
 
 
 def part_key(miner):
@@ -19,7 +23,7 @@ def part_key(miner):
 def test_the_honest_are_paid_the_cheat_is_not_and_the_rest_is_burned(net):
     validator = net.validator()
     net.miner("honest").mine(30)
-    net.miner("cheat", BestOfN).mine(30)
+    net.miner("cheat", MINERS["best-of-n"]).mine(30)
     report = net.report(validator)
 
     assert net.audit_of(report, "honest").count(Outcome.ACCEPTED) == 32
@@ -30,24 +34,27 @@ def test_the_honest_are_paid_the_cheat_is_not_and_the_rest_is_burned(net):
 
 
 def test_a_rejected_rollout_scales_credit_and_fails_nobody(net):
-    miner, shift, groups = net.honest_work("miner")
-    net.submit(miner, shift, [with_rollout(groups[0], 3, reward=7), groups[1]])
+    miner, context, groups = net.honest_work("miner")
+    net.submit(miner, context, [with_episode(groups[0], 3, reward=7), groups[1]])
     audit = net.audit_of(net.report(net.validator()), "miner")
     assert (audit.credit, audit.failure) == (31, None)
 
 
 @pytest.mark.parametrize(("block", "counted"), [(58, True), (59, False)])
 def test_the_seal_must_land_by_the_windows_last_block(net, block, counted):
-    miner, shift, groups = net.honest_work("miner")
+    miner, context, groups = net.honest_work("miner")
     net.ledger.advance(block)
-    net.submit(miner, shift, groups)
+    net.submit(miner, context, groups)
     assert bool(net.report(net.validator()).miners) == counted
 
 
 @pytest.mark.parametrize("change", [{"checkpoint": "0" * 64}, {"randomness": bytes(32)}])
-def test_work_under_other_terms_earns_nothing(net, change):
-    miner, shift, groups = net.honest_work("miner")
-    net.submit(miner, replace(shift, assignment=replace(shift.assignment, **change)), groups)
+def test_work_on_another_checkpoint_or_randomness_earns_nothing(net, monkeypatch, change):
+    miner, context, groups = net.honest_work("miner")
+    other = replace(context.assignment(net.address("miner"), "sglang"), **change)
+    with monkeypatch.context() as patch:
+        patch.setattr(WindowContext, "assignment", lambda *_: other)
+        net.submit(miner, context, groups)
     audit = net.audit_of(net.report(net.validator()), "miner")
     assert (audit.credit, audit.void.check, audit.failure) == (0, "seal", None)
 
@@ -88,15 +95,15 @@ class TestUnreadableData:
 
     @pytest.mark.parametrize("comes_back", [False, True])
     def test_is_decided_even_if_time_runs_out(self, net, hidden, monkeypatch, comes_back):
-        fetch_rest = Fetched.fetch_rest
+        fetch = Sample.fetch
 
         def slowly(*arguments):
             if net.ledger.head() >= 95 and comes_back:
                 hidden()
             net.ledger.advance(95)
-            return fetch_rest(*arguments)
+            return fetch(*arguments)
 
-        monkeypatch.setattr(Fetched, "fetch_rest", slowly)
+        monkeypatch.setattr(Sample, "fetch", slowly)
         assert net.audit_of(net.report(net.validator()), "miner").credit == 32 * comes_back
 
     def test_is_undecided_if_our_own_reads_fail(self, net, hidden, monkeypatch):
@@ -114,7 +121,7 @@ class TestUnreadableData:
     ("target", "error"),
     [
         ((LastWord, "grade"), ZeroDivisionError()),
-        (("grail.verify.examine.score_group",), torch.OutOfMemoryError()),
+        (("grail.proof.v6.score_calls",), torch.OutOfMemoryError()),
     ],
 )
 def test_our_own_failure_costs_a_miner_nothing(net, monkeypatch, target, error):
@@ -181,12 +188,12 @@ def test_a_poor_window_cannot_hide_behind_the_grader(net, monkeypatch, cause):
     validator = net.validator()
     net.miner("miner").mine(30)
     net.report(validator)
-    miner, shift, groups = net.honest_work("miner", 60)
-    net.submit(miner, shift, groups[:1])
+    miner, context, groups = net.honest_work("miner", 60)
+    net.submit(miner, context, groups[:1])
     if cause == "broken":
         monkeypatch.setattr(LastWord, "grade", lambda *_: 1 / 0)
     else:
-        monkeypatch.setattr("grail.validator.sample.GRADING_SECONDS", -1)
+        monkeypatch.setattr("grail.validator.audit.GRADING_SECONDS", -1)
     assert net.audit_of(net.report(validator, 60), "miner").count(Outcome.UNDECIDED) == 16
     assert validator.history.mean_credits(60) == {net.address("miner"): 24}
 
@@ -198,3 +205,11 @@ def test_a_validator_that_cannot_grade_exits(net, monkeypatch):
     monkeypatch.setattr(LastWord, "start", no_sandbox)
     with pytest.raises(ConfigError, match="bwrap"):
         net.validator().validate(30)
+
+
+@pytest.mark.parametrize(("devices", "models"), [((), 1), (("cpu", "cpu"), 2)])
+def test_each_listed_device_gets_a_model(net, devices, models):
+    config, state = ValidatorConfig(validator_devices=devices), net.state("validator")
+    feed = net.feed(net.owner)
+    with open_validator(net.owner, feed, config, CPU_BF16, state, Events(state)) as validator:
+        assert [model.dtype for model in validator.models] == [torch.bfloat16] * models

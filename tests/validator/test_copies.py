@@ -1,4 +1,7 @@
+"""Proof v5 on a subnet, where equal episodes count once."""
+
 import os
+from dataclasses import replace
 
 import pytest
 
@@ -6,8 +9,8 @@ from grail.envs.base import Problem
 from grail.envs.open_ended import OpenEnded
 from grail.localnet.cheats import MINERS
 from grail.protocol.verdict import Outcome
-from grail.validator.copies import Sighting, find_repeats, sightings_in
-from tests.support.net import Net, with_rollout
+from grail.validator.copies import Fingerprint, find_copies, fingerprints
+from tests.support.net import Net, with_episode
 
 SETTINGS = {
     "proof": "v4",
@@ -45,13 +48,9 @@ def test_v5_pays_honest_work_trains_on_it_and_has_its_known_holes(net):
 
 
 def test_equal_rollouts_count_once(net):
-    miner, shift, groups = net.honest_work("miner")
-    best = max(
-        groups[0].rollouts, key=lambda rollout: rollout.logprobs.mean() + len(rollout.tokens)
-    )
-    for slot in range(16):
-        groups[0] = with_rollout(groups[0], slot, **vars(best))
-    net.submit(miner, shift, groups[:1])
+    miner, context, groups = net.honest_work("miner")
+    best = max(groups[0].episodes, key=lambda e: e.evidence.logprobs.mean() + e.sampled_tokens)
+    net.submit(miner, context, [replace(groups[0], episodes=(best,) * 16)])
     audit = net.audit_of(net.report(net.validator()), "miner")
     assert (audit.credit, checks(audit), audit.failure) == (1, {"duplicate"}, None)
 
@@ -59,10 +58,10 @@ def test_equal_rollouts_count_once(net):
 def test_being_copied_changes_nothing_for_the_victim(net, monkeypatch):
     shared = Problem([{"role": "user", "content": "What is a dog?"}], "dog")
     monkeypatch.setattr(OpenEnded, "problem", lambda *_: shared)  # so a copy has the right prompt
-    victim, shift, groups = net.honest_work("victim")
-    copier, copied_shift, _ = net.honest_work("copier")
-    net.submit(victim, shift, groups)
-    net.submit(copier, copied_shift, groups)
+    victim, context, groups = net.honest_work("victim")
+    copier, copiers_context, _ = net.honest_work("copier")
+    net.submit(victim, context, groups)
+    net.submit(copier, copiers_context, groups)
     for part in net.folder.glob(f"store/*/submissions/{net.address('victim')}/*/*.bin"):
         os.utime(part, (0, 0))  # a coarse file clock could otherwise make it a tie
     report = net.report(net.validator())
@@ -73,11 +72,11 @@ def test_being_copied_changes_nothing_for_the_victim(net, monkeypatch):
 
 def test_a_sampled_slot_is_compared_with_the_unsampled_ones_of_its_group(net):
     *_, (group, _) = net.honest_work("miner")
-    group = with_rollout(group, 9, **vars(group.rollouts[2]))
-    repeated = [list(find_repeats(sightings_in("m", group, [slot], 0))) for slot in (2, 9)]
+    group = with_episode(group, 9, **vars(group.episodes[2]))
+    repeated = [list(find_copies(fingerprints("m", group, [slot], 0))) for slot in (2, 9)]
     assert repeated == [[], [("m", 0, 9)]]
 
 
 def test_uploads_at_the_same_time_both_count():
-    sightings = [Sighting((name, 0, 0), b"same", at) for name, at in [("c", 2), ("a", 1), ("b", 1)]]
-    assert list(find_repeats(sightings)) == [("c", 0, 0)]
+    seen = [Fingerprint((name, 0, 0), b"same", at) for name, at in [("c", 2), ("a", 1), ("b", 1)]]
+    assert list(find_copies(seen)) == [("c", 0, 0)]
