@@ -1,6 +1,7 @@
 """Groups, learners, trainer nodes and offline runs for tests."""
 
 import os
+import shutil
 import signal
 import sys
 from dataclasses import replace
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors.torch import load_file, save_file
 
 from grail.cli.settings import LocalnetSettings
 from grail.generate.torch_engine import TorchEngine
@@ -26,6 +28,7 @@ from grail.telemetry.events import Events
 from grail.trainer.node import TrainerNode
 from grail.trainer.offline import OfflineLoop
 from grail.trainer.run import Run
+from tests.support.envs import write_lines
 from tests.support.models import CPU, loaded, random_tokens
 
 STRATEGIES = ("fsdp2", "ddp", "diloco", "pulse_diloco")
@@ -90,6 +93,21 @@ def scored(folder, prompt, completions, rng=None, skew=0.0):
         logprobs = own.logprobs.numpy() + skew * rng.normal(size=len(own.logprobs))
         episodes.append(Episode((replace(each, logprobs=logprobs.astype(np.float32)),), reward))
     return buffered(episodes)
+
+
+def with_own_head(tied, folder):
+    """A copy of a tied model, with the same config, whose weights also hold a head."""
+    path = shutil.copytree(tied, folder) / "model.safetensors"
+    weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].roll(1, dims=0)
+    save_file(weights, path, metadata={"format": "pt"})
+    return folder
+
+
+def write_custom_data(folder):
+    """Rows that `write_answering_model` sometimes gets right."""
+    rows = ({"prompt": f"What is {n}?", "answer": str(2 * (n % 6))} for n in range(40))
+    return write_lines(folder / "data.jsonl", rows)
 
 
 def offline(model, folder, limits, workers=None, seed=0, events=None, **changes):

@@ -1,4 +1,5 @@
 import errno
+import json
 import shutil
 import threading
 from dataclasses import replace
@@ -6,24 +7,28 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
-from grail.verify.window import open_window
 
 from grail.checkpoint.publish import prune_checkpoints
 from grail.checkpoint.weights import Weights
 from grail.envs.base import Grade
 from grail.envs.last_word import LastWord
-from grail.localnet.cheats.sampling import BestOfN
+from grail.localnet.cheats import BestOfN
 from grail.model.language_model import LanguageModel
 from grail.ops.checkpoints import rollback
-from grail.protocol import constants
+from grail.protocol.constants import LOCAL
 from grail.protocol.errors import ConfigError
+from grail.protocol.revision import Revision
 from grail.reports import failed_miners
+from grail.rl.limits import Limits
 from grail.telemetry.events import Events
-from grail.trainer.batch import collect_batch
-from grail.trainer.limits import Limits
+from grail.trainer.collector import collect_groups
+from grail.trainer.run import Run
+from grail.verifier import Verifier
+from grail.window import WindowContext
+from tests.support.envs import write_answering_model
 from tests.support.models import CPU, write_tiny_model
-from tests.support.net import with_rollout
-from tests.support.records import sampling
+from tests.support.net import Net, with_episode
+from tests.support.training import with_own_head, write_custom_data
 
 
 @pytest.fixture(autouse=True)
@@ -32,13 +37,14 @@ def varied_rewards(monkeypatch):
     monkeypatch.setattr(LastWord, "grade", lambda _, __, text: Grade(len(text) / 100, False))
 
 
-def batch(net, window=30, size=8):
-    terms, [verifier] = open_window(net.owner, net.feed(net.owner), [LanguageModel(CPU)], window)
-    return collect_batch(net.owner, terms, verifier, 0, size, failed_miners(net.owner, window))
+def batch(net, window=30, size=8, estimator="grpo"):
+    context = WindowContext.open(net.owner, net.feed(net.owner), window)
+    verifier, failed = Verifier.load(LanguageModel(CPU), context), failed_miners(net.owner, window)
+    return [e.group for e in collect_groups(net.owner, context, verifier, estimator, size, failed)]
 
 
 def prompts(groups):
-    return sorted(list(map(int, group.prompt)) for group in groups)
+    return sorted(group.calls[0].prompt.tolist() for group in groups)
 
 
 def newest(net):
@@ -47,28 +53,33 @@ def newest(net):
 
 def test_only_verified_groups_are_used_with_our_own_logprobs(net):
     net.miner("cheat", BestOfN).mine(30)
-    miner, shift, (first, second) = net.honest_work("miner")
-    true_logprobs = first.rollouts[0].logprobs
-    skewed = with_rollout(first, 0, logprobs=true_logprobs - 0.05)  # within the tolerance
-    net.submit(miner, shift, [skewed, with_rollout(second, 5, reward=9)])
+    miner, context, (first, second) = net.honest_work("miner")
+    true_logprobs = first.episodes[0].evidence.logprobs
+    skewed = with_episode(first, 0, logprobs=true_logprobs - 0.05)  # within the tolerance
+    net.submit(miner, context, [skewed, with_episode(second, 5, reward=9)])
 
     [group] = batch(net)
     assert prompts([group]) == prompts([first])
-    np.testing.assert_allclose(group.sampling_logprobs[0], true_logprobs, atol=1e-4)
+    np.testing.assert_allclose(group.calls[0].logprobs, true_logprobs, atol=1e-4)
 
 
 def test_miners_take_turns(net):
     work = [net.honest_work(name) for name in ("a", "b")]
-    for miner, shift, groups in work:
-        net.submit(miner, shift, groups)
+    for miner, context, groups in work:
+        net.submit(miner, context, groups)
     taken = prompts(batch(net, size=2))
     assert [sum(prompt in taken for prompt in prompts(groups)) for *_, groups in work] == [1, 1]
 
 
-def test_flat_groups_are_dropped(net, monkeypatch):
+def test_flat_groups_are_dropped_except_under_rae(net, monkeypatch):
     monkeypatch.setattr(LastWord, "grade", lambda *_: Grade(1.0, True))
     net.miner("miner").mine(30)
     assert batch(net) == []
+    net.trainer = net.new_trainer(adv_estimator="rae")
+    net.train(30)
+    [step] = Events(net.state("trainer")).read("trained")
+    assert (step["groups"], step["reward"], newest(net).step) == (2, 1, 1)
+    assert net.trainer.trainer.progress.baselines == {"last_word/assistant": pytest.approx(0.05)}
 
 
 def test_a_failed_miner_is_left_out_even_when_it_turns_honest(net):
@@ -107,25 +118,25 @@ def test_a_restart_continues_the_run_and_another_model_begins_one(net, tmp_path)
     net.new_trainer()
     assert newest(net) == trained
 
-    net.new_trainer(sampling=sampling(temperature=0.5))
+    net.new_trainer(gen_temperature=0.5)
     assert (newest(net).step, newest(net).weights_hash) == (1, trained.weights_hash)
     assert newest(net).policy.sampling.temperature == 0.5
 
-    net.new_trainer(origin=str(write_tiny_model(tmp_path / "other", "qwen3")))
+    net.new_trainer(train_model_id=str(write_tiny_model(tmp_path / "other", "qwen3")))
     assert newest(net).step == 0 and newest(net).policy.run_id != trained.policy.run_id
 
 
 def test_a_policy_that_miners_cannot_work_under_is_never_published(net):
     with pytest.raises(ConfigError, match="v5"):
-        net.new_trainer(sampling=sampling(top_k=50))
+        net.new_trainer(gen_top_k=50)
     with pytest.raises(ConfigError, match="lower max_tokens"):
-        net.new_trainer(sampling=sampling(max_tokens=510))
+        net.new_trainer(gen_max_tokens=510)
 
 
 def test_a_model_that_we_cannot_score_is_never_published(net, tmp_path):
     first = newest(net)
     with pytest.raises(ConfigError, match="cannot score"):
-        net.new_trainer(origin=str(write_tiny_model(tmp_path / "other", "gemma2")))
+        net.new_trainer(train_model_id=str(write_tiny_model(tmp_path / "other", "gemma2")))
     assert newest(net) == first
 
 
@@ -137,10 +148,11 @@ def test_a_grader_that_crashes_does_not_stop_the_trainer(net, monkeypatch):
 
 def test_false_claims_of_unequal_rewards_waste_little_of_our_time(net, monkeypatch):
     graded = []
-    monkeypatch.setattr(constants, "_REVISIONS", (replace(constants.LOCAL, rollout_cap=160),))
+    larger = Revision(replace(LOCAL, rollout_cap=160))
+    monkeypatch.setattr("grail.protocol.revision._REVISIONS", (larger,))
     monkeypatch.setattr(LastWord, "grade", lambda *_: graded.append(1) or Grade(0.0, False))
-    miner, shift, groups = net.honest_work("miner")
-    net.submit(miner, shift, [with_rollout(group, 0, reward=1e-9) for group in groups])
+    miner, context, groups = net.honest_work("miner")
+    net.submit(miner, context, [with_episode(group, 0, reward=1e-9) for group in groups])
     graded.clear()
     assert batch(net) == []
     assert len(graded) == 2 * 16
@@ -152,11 +164,11 @@ def test_a_run_starts_from_a_published_window(net):
         miner.mine(window)
         net.train(window)
     _, first_step, _ = (published.manifest for published in net.feed(net.owner).own())
-    net.new_trainer(origin=first_step.window)
+    net.new_trainer(train_checkpoint_window=first_step.window)
     restarted = newest(net)
     assert (restarted.weights_hash, restarted.step) == (first_step.weights_hash, 0)
     assert restarted.is_anchor and restarted.policy.run_id != first_step.policy.run_id
-    net.new_trainer(origin=None)
+    net.new_trainer(train_model_mode="latest")
     assert newest(net) == restarted
 
 
@@ -175,9 +187,7 @@ def test_training_goes_on_during_an_upload_and_only_the_newest_snapshot_waits(ne
     assert len(list((net.state("trainer") / "outgoing").iterdir())) == 1
 
 
-@pytest.mark.parametrize(
-    "target", ["grail.trainer.learning.learner.save_file", "shutil.copyfileobj"]
-)
+@pytest.mark.parametrize("target", ["grail.rl.learner.save_file", "shutil.copyfileobj"])
 def test_a_full_disk_delays_a_checkpoint_and_loses_no_step(net, monkeypatch, target):
     net.miner("miner").mine(30)
     with monkeypatch.context() as patch:
@@ -193,19 +203,17 @@ def test_the_next_window_is_verified_during_a_step(net, monkeypatch):
     for window in (30, 60):
         miner.mine(window)
     net.ledger.advance(89)
-    step = net.trainer.training.take_due_steps
+    step = net.trainer.trainer.take_due_steps
 
-    def noting(subnet, terms, *rest):
-        groups = collect_batch(subnet, terms, *rest)
-        if terms.window == 60:
+    def noting(subnet, context, *rest):
+        groups = collect_groups(subnet, context, *rest)
+        if context.window == 60:
             assert not verified.is_set()
             verified.set()
         return groups
 
-    monkeypatch.setattr("grail.trainer.collector.collect_batch", noting)
-    monkeypatch.setattr(
-        net.trainer.training, "take_due_steps", lambda: verified.wait(60) and step()
-    )
+    monkeypatch.setattr("grail.trainer.collector.collect_groups", noting)
+    monkeypatch.setattr(net.trainer.trainer, "take_due_steps", lambda: verified.wait(60) and step())
     net.trainer.train(30, overlap=True)
     assert verified.is_set()
     net.train(60)
@@ -213,49 +221,47 @@ def test_the_next_window_is_verified_during_a_step(net, monkeypatch):
 
 
 def test_a_stopped_trainer_resumes_exactly_and_a_killed_one_keeps_its_optimizer(net):
-    saving = {"save_steps": 99, "eval_windows": 1, "eval_problems": 2}
+    saving = {"trainer_save_steps": 99, "trainer_eval_windows": 1, "trainer_eval_problems": 2}
     net.miner("miner").mine(30)
-    stopped = net.new_trainer(saving, Limits(max_steps=1))
+    stopped = net.new_trainer(Limits(max_steps=1), **saving)
     stopped.run()
     assert newest(net).step == 1
 
-    net.trainer = net.new_trainer(saving)
-    states = [t.training._ranks.learner.state() for t in (stopped, net.trainer)]
+    net.trainer = net.new_trainer(**saving)
+    states = [t.trainer.learner.state() for t in (stopped, net.trainer)]
     assert all(tensor.equal(states[1][name]) for name, tensor in states[0].items())
     net.miner("miner").mine(60)
     net.trainer.train(60, overlap=True)
-    net.trainer._collector.settle()
+    net.trainer._collector.join()
     net.trainer.publisher.wait()
     assert Events(net.state("trainer")).read("evaluated")[-1]["step"] == 0
 
-    restarted = net.new_trainer(saving).training
-    learner = restarted._ranks.learner
+    restarted = net.new_trainer(**saving).trainer
+    learner = restarted.learner
     assert (restarted.progress.steps, learner.state()["steps"]) == (2, 1)
     learner.save_weights(net.folder / "weights")
     assert Weights.open(net.folder / "weights").hash() == newest(net).weights_hash
 
     rollback(net.owner, net.feed(net.owner), 30)
-    assert net.new_trainer(saving).training._ranks.learner.state()["steps"] == 0
+    assert net.new_trainer(**saving).trainer.learner.state()["steps"] == 0
 
 
 def test_a_save_that_is_ahead_of_a_slow_upload_is_resumed(net, monkeypatch):
-    net.trainer, miner = net.new_trainer({"save_steps": 99}), net.miner("miner")
+    net.trainer, miner = net.new_trainer(trainer_save_steps=99), net.miner("miner")
     for window in (30, 60):
         miner.mine(window)
     before = net.feed(net.owner).own().newest.digest
     net.train(30)
     monkeypatch.setattr(net.trainer, "publish", lambda: None)
     net.train(60)
-    net.trainer.training.progress.announced = before  # step 1 was still on its way then
-    net.trainer.training.save()
-    assert net.new_trainer().training.progress.steps == newest(net).step == 2
+    net.trainer.trainer.progress.announced = before  # step 1 was still on its way then
+    net.trainer.trainer.save()
+    assert net.new_trainer().trainer.progress.steps == newest(net).step == 2
 
 
 def test_a_moved_model_is_the_same_run_and_foreign_keys_stop_no_pruning(net, tiny, tmp_path):
-    assert (
-        replace(net.recipe, origin=f"{shutil.copytree(tiny, tmp_path / 'moved')}/").run_id
-        == net.recipe.run_id
-    )
+    run = Run.of(net.settings)
+    assert replace(run, origin=f"{shutil.copytree(tiny, tmp_path / 'moved')}/").id == run.id
     net.owner.store.write("checkpoints/notes.txt", b"")
     prune_checkpoints(net.owner.store, net.feed(net.owner).own(), 1)
     assert "checkpoints/notes.txt" in net.owner.store.keys("checkpoints/")
@@ -263,7 +269,7 @@ def test_a_moved_model_is_the_same_run_and_foreign_keys_stop_no_pruning(net, tin
 
 def test_under_diloco_only_outer_steps_are_published(net):
     net.trainer, miner = (
-        net.new_trainer({"strategy": "diloco", "inner_steps": 2}),
+        net.new_trainer(dist_strategy="diloco", dist_diloco_inner_steps=2),
         net.miner("miner"),
     )
     for window in (30, 60, 90):
@@ -273,9 +279,35 @@ def test_under_diloco_only_outer_steps_are_published(net):
 
 
 def test_a_non_finite_step_is_reported_and_never_published(net, monkeypatch):
-    monkeypatch.setattr(
-        "grail.trainer.training.estimate", lambda _, b, __: [[np.nan] * 16] * len(b)
-    )
+    monkeypatch.setattr("grail.rl.trainer.estimate", lambda _, b, __: [[np.nan] * 16] * len(b))
     net.miner("miner").mine(30)
     net.train(30)
     assert newest(net).step == 0 and Events(net.state("trainer")).read("discarded")
+
+
+def test_it_evaluates_on_the_held_out_rows_of_custom_data(tmp_path, provers):
+    model, data = write_answering_model(tmp_path / "model"), write_custom_data(tmp_path)
+    net = Net(tmp_path, model, provers, env_id="custom", env_data=str(data), trainer_eval_windows=1)
+    net.trainer.train(30, overlap=True)
+    net.trainer._collector.join()
+    assert [event["step"] for event in Events(net.state("trainer")).read("evaluated")] == [0]
+
+
+def test_running_nodes_follow_from_a_tied_model_to_one_with_a_head_of_its_own(tmp_path, provers):
+    tied = write_tiny_model(tmp_path / "tied", tie_word_embeddings=True)
+    net = Net(tmp_path, tied, provers)
+    miner, running = net.miner("miner"), net.validator()
+    miner.mine(30)
+    assert net.audit_of(net.report(running), "miner").credit == 32
+
+    source = with_own_head(tied, tmp_path / "own")
+    net.trainer = net.new_trainer(train_model_id=str(source))
+    fresh, window = net.validator("fresh"), newest(net).window
+    checkpoint = net.feed(net.owner).for_window(window)
+    assert checkpoint.manifest.weights_hash == Weights.open(source).hash()
+    assert not json.loads((checkpoint.folder / "config.json").read_text())["tie_word_embeddings"]
+    miner.mine(window)
+    for validator in (running, fresh):
+        assert net.audit_of(net.report(validator, window), "miner").credit == 32
+    net.train(window)
+    assert Events(net.state("trainer")).read("trained")[-1]["mismatch"] < 1e-4

@@ -1,31 +1,38 @@
-"""`grail train --offline` as real processes."""
+"""Offline training, in this process and as `grail train --offline`."""
 
 import json
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
+from itertools import count
 from pathlib import Path
 
 import psutil
 import pytest
+from typer.testing import CliRunner
 
-from grail.cli.durations import parse_duration
-from grail.cli.method import build_method
-from grail.cli.settings import Settings
-from grail.cli.sources import load_settings
+from grail.checkpoint.cache import CheckpointCache
+from grail.checkpoint.feed import CheckpointFeed
+from grail.cli.bench import app as bench
+from grail.cli.settings import Settings, load_settings
 from grail.envs.base import Grade
 from grail.envs.open_ended import OpenEnded
+from grail.network.local.network import connect_local
+from grail.network.wallet import Hotkey
 from grail.protocol.errors import ConfigError
+from grail.protocol.hashing import tagged_hash
+from grail.rl.limits import Limits
+from grail.rl.state import newest_save
 from grail.telemetry.events import Events
-from grail.trainer.learning.ranks import Ranks
-from grail.trainer.limits import Limits
 from tests.support.commands import GRAIL, grail
 from tests.support.engine_server import KEY, EngineServer
-from tests.support.models import CPU, reference_model
+from tests.support.envs import write_answering_model
+from tests.support.models import reference_model
 from tests.support.processes import survivors
-from tests.support.training import offline
+from tests.support.training import offline, write_custom_data
 
 TRAIN = ["train", "--offline", "--config", "run.toml", "--dir", "run"]
 EXAMPLES = sorted((Path(__file__).parents[2] / "research" / "configs").glob("*.toml"))
@@ -94,45 +101,64 @@ def test_under_torchrun_sigterm_saves(tiny, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
 def test_the_examples_load(example):
-    assert build_method(load_settings(Settings, example)).lr > 0
+    config = load_settings(Settings, example)
+    config.check()
+    assert config.trainer_lr > 0
 
 
-@pytest.mark.parametrize(
-    ("text", "seconds"),
-    [
-        ("90s", 90),
-        ("3h50m", 13_800),
-        (" 1.5 Hours", 5400),
-        ("3:50:00", 13_800),
-        ("1-00:00:01", 86_401),
-    ],
-)
-def test_durations(text, seconds):
-    assert parse_duration(text) == seconds
-
-
-@pytest.mark.parametrize("text", ["90", "1:30", "0s", "-1h", "soon", "1h tomorrow"])
-def test_what_is_no_duration_is_refused(text):
-    with pytest.raises(ConfigError, match="write it like"):
-        parse_duration(text)
-
-
+@pytest.mark.parametrize("estimator", ["grpo", "rae"])
 def test_a_task_with_nothing_to_learn_ends_the_run_and_keeps_what_was_learned(
-    tiny, tmp_path, monkeypatch
+    tiny, tmp_path, monkeypatch, estimator
 ):
-    offline(Ranks(CPU), tiny, tmp_path / "run", Limits(1), trainer_save_steps=9)
+    settings = {"trainer_save_steps": 9, "adv_estimator": estimator}
+    offline(tiny, tmp_path / "run", Limits(1), **settings)
     monkeypatch.setattr(OpenEnded, "grade", lambda *_: Grade(1.0, True))
     monkeypatch.setattr("grail.trainer.offline._FLAT_ROUNDS", 3)
-    events = offline(Ranks(CPU), tiny, tmp_path / "run", Limits(), trainer_save_steps=9)
+    events = offline(tiny, tmp_path / "run", Limits(), **settings)
     assert "no more to learn" in events.read("stopped")[-1]["why"]
+    assert (len(events.read("trained")) > 1) == (estimator == "rae")
     with pytest.raises(ConfigError, match="easier task"):
-        offline(Ranks(CPU), tiny, tmp_path / "new", Limits())
+        offline(tiny, tmp_path / "new", Limits(), **settings)
 
 
 def test_a_folder_resumes_only_its_own_experiment_and_spares_its_origin(tiny, tmp_path):
-    offline(Ranks(CPU), tiny, tmp_path, Limits(1), trainer_save_steps=9)
+    offline(tiny, tmp_path, Limits(1), trainer_save_steps=9)
     for other in ({"seed": 1}, {"trainer_objective": "grpo"}, {"env_id": "last_word"}):
         with pytest.raises(ConfigError, match="holds a run with another"):
-            offline(Ranks(CPU), tiny, tmp_path, Limits(2), **other)
+            offline(tiny, tmp_path, Limits(2), **other)
     with pytest.raises(ConfigError, match="replace its own model"):
-        offline(Ranks(CPU), tmp_path / "model", tmp_path, Limits(2))
+        offline(tmp_path / "model", tmp_path, Limits(2))
+
+
+def test_under_rae_flat_groups_that_differ_from_each_other_keep_a_run_going(
+    tiny, tmp_path, monkeypatch
+):
+    graded = count()
+    monkeypatch.setattr(OpenEnded, "grade", lambda *_: Grade(next(graded) // 16 % 2, True))
+    monkeypatch.setattr("grail.trainer.offline._FLAT_ROUNDS", 3)
+    events = offline(tiny, tmp_path, Limits(6), adv_estimator="rae", trainer_groups_per_step=1)
+    assert [event["reward"] for event in events.read("trained")] == [0, 1] * 3
+
+
+def test_a_run_has_the_id_that_the_first_release_gave_it(tmp_path):
+    sample = shutil.copytree(Path(__file__).parents[1] / "samples" / "first", tmp_path / "sample")
+    subnet = connect_local(sample, Hotkey.from_seed(tagged_hash("test-key", "trainer")))
+    model = CheckpointFeed(subnet, CheckpointCache(tmp_path / "cache")).for_window(30).folder
+    offline(model, tmp_path / "run", Limits(0), trainer_save_steps=1)
+    assert newest_save(tmp_path / "run" / "state")[1].run_id == "f0ca27830971eeaf"
+
+
+def test_it_evaluates_on_the_held_out_rows_of_custom_data(tmp_path):
+    model, data = write_answering_model(tmp_path / "model"), write_custom_data(tmp_path)
+    settings = {"env_id": "custom", "env_data": str(data), "trainer_eval_windows": 1}
+    events = offline(model, tmp_path / "run", Limits(1), **settings)
+    assert events.read("evaluated")[0]["step"] == 0
+
+
+def test_bench_delta_trains_on_custom_data(tmp_path, monkeypatch):
+    model = write_answering_model(tmp_path / "model")
+    monkeypatch.setenv("GRAIL_ENV_ID", "custom")
+    monkeypatch.setenv("GRAIL_ENV_DATA", str(write_custom_data(tmp_path)))
+    flags = ["--model", str(model), "--warmup", "0", "--repeats", "1", "--json"]
+    result = CliRunner().invoke(bench, ["delta", *flags], catch_exceptions=False)
+    assert json.loads(result.stdout)["changed_share"] > 0

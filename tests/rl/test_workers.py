@@ -1,5 +1,6 @@
 """Two real gloo processes. This one is rank 0."""
 
+import json
 import math
 import os
 import signal
@@ -10,27 +11,33 @@ from statistics import fmean
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from grail.checkpoint.weights import Weights
 from grail.protocol.errors import ConfigError
+from grail.rl.limits import Limits
+from grail.rl.losses import LOSSES
+from grail.rl.state import newest_save
+from grail.rl.workers import open_workers
 from grail.telemetry.events import Events
-from grail.trainer.learning.launch import launched
-from grail.trainer.learning.learner import Learner
-from grail.trainer.learning.ranks import Ranks
-from grail.trainer.limits import Limits
-from grail.trainer.objective import LOSSES
-from grail.trainer.state import newest_save
 from tests.support.models import CPU, write_tiny_model
-from tests.support.training import STATEFUL, STRATEGIES, learner, method, offline, scored_group
+from tests.support.training import (
+    STATEFUL,
+    STRATEGIES,
+    learner,
+    offline,
+    scored_group,
+    with_own_head,
+)
 
 pytestmark = pytest.mark.serial
 
 
 @pytest.fixture(scope="module")
 def pair():
-    with launched(CPU, 2) as ranks:
-        yield ranks
+    with open_workers(CPU, 2) as workers:
+        yield workers
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +58,7 @@ def final_state(folder):
     tensors = tensors_in(save)
     del tensors["rng"]  # nothing in these runs draws from it, and the suite does
     return (
-        progress,
+        progress.model_dump(),
         Weights.open(folder / "model").hash(),
         {n: t.numpy().tobytes() for n, t in tensors.items()},
     )
@@ -72,15 +79,19 @@ def test_two_ranks_have_the_gradient_of_one(pair, tied, tmp_path, strategy, obje
         alone = learner(tied, reference=tied, **settings)
         expected = alone.step(batch, advantages, 0, 0.1).metrics
         extras = {"trainer_activation_checkpointing": n == 1, "trainer_cpu_offload": n == 2}
-        pair.open(
-            method(dist_strategy=strategy, trainer_micro_batch_tokens=12, **settings, **extras),
+        both = learner(
             tied,
-            tied,
+            reference=tied,
+            workers=pair,
+            dist_strategy=strategy,
+            trainer_micro_batch_tokens=12,
+            **settings,
+            **extras,
         )
-        found = pair.call(Learner.step, batch, advantages, 0, 0.1).metrics
+        found = both.step(batch, advantages, 0, 0.1).metrics
         for name in ("loss", "gradient_norm", "tokens", "entropy", "clipped_share"):
             assert found[name] == pytest.approx(expected[name], rel=1e-3, abs=1e-6)
-        pair.call(Learner.save, tmp_path / str(n))
+        both.save(tmp_path / str(n))
         for name, tensor in tensors_in(tmp_path / str(n)).items():
             if name.startswith("means."):  # a tenth of the gradient
                 torch.testing.assert_close(tensor, alone.state()[name], atol=1e-6, rtol=1e-3)
@@ -88,9 +99,9 @@ def test_two_ranks_have_the_gradient_of_one(pair, tied, tmp_path, strategy, obje
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_a_non_finite_gradient_on_one_rank_is_discarded_by_both(pair, tiny, tmp_path, strategy):
-    pair.open(method(dist_strategy=strategy, dist_diloco_inner_steps=1), tiny, None)
-    assert not pair.call(Learner.step, [scored_group(tiny, (9, 3))], [[1, math.nan]], 0, 0).applied
-    pair.call(Learner.save_weights, tmp_path / "model.safetensors")
+    both = learner(tiny, workers=pair, dist_strategy=strategy, dist_diloco_inner_steps=1)
+    assert not both.step([scored_group(tiny, (9, 3))], [[1, math.nan]], 0, 0).applied
+    both.save_weights(tmp_path / "model.safetensors")
     assert Weights.open(tmp_path).hash() == Weights.open(tiny).hash()
 
 
@@ -109,12 +120,12 @@ class Interrupting(Events):
 def test_a_resumed_run_ends_bit_identical(pair, tiny, tmp_path, strategy):
     def run(name, limits, events=None):
         return offline(
-            pair, tiny, tmp_path / name, limits, events=events, dist_strategy=strategy, **STATEFUL
+            tiny, tmp_path / name, limits, pair, events=events, dist_strategy=strategy, **STATEFUL
         )
 
     run("whole", Limits(7))
-    expected = final_state(tmp_path / "whole")
-    assert expected[0].baselines and expected[0].buffer.entries and expected[0].kl_coef != 0.02
+    progress, *_ = expected = final_state(tmp_path / "whole")
+    assert progress["baselines"] and progress["buffer"]["entries"] and progress["kl_coef"] != 0.02
 
     timed = Limits(seconds=3600)
     for name, limits, interrupt in (
@@ -136,24 +147,36 @@ def test_a_resumed_run_ends_bit_identical(pair, tiny, tmp_path, strategy):
 
 
 def test_fsdp2_resumes_on_another_number_of_ranks_and_diloco_does_not(pair, tied, tmp_path):
-    alone, settings = Ranks(CPU), {"trainer_save_steps": 99, "trainer_lr": 1e-4}
-    offline(pair, tied, tmp_path / "whole", Limits(3), **settings)
-    for steps, ranks in enumerate((pair, alone, pair), start=1):
-        offline(ranks, tied, tmp_path / "moved", Limits(steps), **settings)
+    alone, settings = None, {"trainer_save_steps": 99, "trainer_lr": 1e-4}
+    offline(tied, tmp_path / "whole", Limits(3), pair, **settings)
+    for steps, workers in enumerate((pair, alone, pair), start=1):
+        offline(tied, tmp_path / "moved", Limits(steps), workers, **settings)
     whole, moved = (
         tensors_in(newest_save(tmp_path / name / "state")[0]) for name in ("whole", "moved")
     )
     del whole["rng"], moved["rng"]
     torch.testing.assert_close(moved, whole, atol=2e-5, rtol=1e-2)
     with pytest.raises(ConfigError, match="DiLoCo resumes only as it ran"):
-        offline(pair, tied, tmp_path / "moved", Limits(4), dist_strategy="diloco", **settings)
+        offline(tied, tmp_path / "moved", Limits(4), pair, dist_strategy="diloco", **settings)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_head_of_its_own_is_trained_though_the_config_says_tied(pair, tied, tmp_path, strategy):
+    source = with_own_head(tied, tmp_path / "source")
+    settings = {"dist_strategy": strategy, "dist_diloco_inner_steps": 1}
+    events = offline(source, tmp_path / "run", Limits(1), pair, **settings)
+    assert events.read("trained")[0]["mismatch"] < 1e-4
+    model = tmp_path / "run" / "model"
+    before, after = (load_file(f / "model.safetensors")["lm_head.weight"] for f in (source, model))
+    assert 0 < (after - before).abs().max() < 0.01
+    assert json.loads((model / "config.json").read_text())["tie_word_embeddings"] is False
 
 
 def test_each_strategy_learns_and_pulse_ends_where_diloco_does(pair, tiny, tmp_path):
     ends, sent = {}, {}
     for strategy in STRATEGIES:
         settings = {"dist_strategy": strategy, "dist_diloco_inner_steps": 2, "trainer_lr": 5e-4}
-        events = offline(pair, tiny, tmp_path / strategy, Limits(30), **settings)
+        events = offline(tiny, tmp_path / strategy, Limits(30), pair, **settings)
         rewards = [event["reward"] for event in events.read("sampled")]
         ends[strategy] = fmean(rewards[-6:])
         sent[strategy] = sum(event.get("sync_bytes", 0) for event in events.read("trained"))
@@ -163,33 +186,37 @@ def test_each_strategy_learns_and_pulse_ends_where_diloco_does(pair, tiny, tmp_p
 
 
 @pytest.mark.parametrize("strategy", ["diloco", "pulse_diloco"])
-def test_the_outer_step_by_hand_and_only_agreed_weights_are_saved(pair, tiny, tmp_path, strategy):
+def test_the_outer_step_by_hand_and_only_global_parameters_are_saved(
+    pair, tiny, tmp_path, strategy
+):
     """A twin that never syncs shows each rank's weights just before the outer step."""
     batch = ([scored_group(tiny, (9, 3, 5, 7))], [[1, -1, 2, -2]])
     states = []
     for inner in (9, 2):
-        pair.open(
-            method(dist_strategy=strategy, dist_diloco_inner_steps=inner, trainer_lr=1e-4),
+        both = learner(
             tiny,
-            None,
+            workers=pair,
+            dist_strategy=strategy,
+            dist_diloco_inner_steps=inner,
+            trainer_lr=1e-4,
         )
         for step in range(2):
-            pair.call(Learner.step, *batch, step, 0)
-        pair.call(Learner.save_weights, tmp_path / "model.safetensors")
+            both.step(*batch, step, 0)
+        both.save_weights(tmp_path / "model.safetensors")
         assert (Weights.open(tmp_path).hash() == Weights.open(tiny).hash()) == (inner == 9)
-        pair.call(Learner.save, tmp_path / str(inner))
+        both.save(tmp_path / str(inner))
         states.append(tensors_in(tmp_path / str(inner)))
 
     (before, after), name = states, "model.layers.0.mlp.up_proj.weight"
     start, sent = before[f"agreed.{name}"], []
     for rank in range(2):
-        drift = start - before[f"rank{rank}.weights.{name}"]
-        held = after.get(f"rank{rank}.residuals.{name}", torch.zeros_like(drift))
+        pseudo_gradient = start - before[f"rank{rank}.weights.{name}"]
+        held = after.get(f"rank{rank}.residuals.{name}", torch.zeros_like(pseudo_gradient))
         if strategy == "pulse_diloco":
-            shows = (start - drift).bfloat16() != start.bfloat16()
+            shows = (start - pseudo_gradient).bfloat16() != start.bfloat16()
             assert 0.05 < shows.float().mean() < 0.95
-            assert torch.equal(held, drift * ~shows)
-        sent.append(drift - held)
+            assert torch.equal(held, pseudo_gradient * ~shows)
+        sent.append(pseudo_gradient - held)
         assert torch.equal(after[f"rank{rank}.weights.{name}"], after[f"agreed.{name}"])
     assert torch.equal(after[f"momenta.{name}"], (sent[0] + sent[1]) / 2)  # so nothing was lost
     torch.testing.assert_close(

@@ -5,11 +5,10 @@ import math
 import pytest
 import torch
 
-from grail.trainer.advantages import WITHIN_GROUP, estimate
-from grail.trainer.learning.optimizer import learning_rate
-from grail.trainer.objective import LOSSES, adapted_kl_coef, kl_to_reference
+from grail.rl.advantages import WITHIN_GROUP, estimate
+from grail.rl.losses import LOSSES, adapted_kl_coef, kl_to_reference
 from tests.support.records import vectors
-from tests.support.training import group, method
+from tests.support.training import group
 
 # One token with advantage +1 and ratio 1.25, then three with -1 and ratios 0.5, 1 and 8.
 LOGPROBS = [-1.0, -2.0, -0.5, -0.25]
@@ -20,9 +19,9 @@ MEAN = 4 ** (1 / 3)  # the second sequence's geometric mean
 def loss_and_gradient(name, ratios=RATIOS, lengths=(1, 3)):
     logprobs = torch.tensor(LOGPROBS, dtype=torch.float64, requires_grad=True)
     sampled = logprobs.detach() - torch.tensor(ratios, dtype=torch.float64).log()
-    sequences, loss = torch.tensor([0, 1, 1, 1]), LOSSES[name]
-    losses, clipped = loss.per_token(logprobs, sampled, torch.tensor([1, -1, -1, -1]), sequences)
-    weights = torch.tensor(loss.weights(lengths, 10) if lengths else [0, 0])[sequences]
+    episodes, loss = torch.tensor([0, 1, 1, 1]), LOSSES[name]
+    losses, clipped = loss.per_token(logprobs, sampled, torch.tensor([1, -1, -1, -1]), episodes)
+    weights = torch.tensor(loss.weights(lengths, 10) if lengths else [0, 0])[episodes]
     total = (weights * losses).sum()
     total.backward()
     return total.item(), logprobs.grad.tolist(), clipped.tolist()
@@ -70,15 +69,7 @@ def test_advantages_are_the_public_networks(name):
 
 
 def test_rae_reads_its_baselines_before_it_updates_them():
-    baselines = {"a/solver": 0.5}
+    baselines = {"a/assistant": 0.5}
     batch = [group(env="a"), group(env="a", rewards=[1.0, 2.0]), group(env="a", role="critic")]
     assert estimate("rae", batch, baselines) == [[-0.5, 0.5], [0.5, 1.5], [0, 1]]
-    assert baselines == pytest.approx({"a/solver": 0.525, "a/critic": 0.025})
-
-
-def test_the_schedule():
-    cosine = method(
-        trainer_lr=1, trainer_warmup_steps=2, trainer_total_steps=6, trainer_schedule="cosine"
-    )
-    rates = [learning_rate(cosine, step) for step in (0, 1, 2, 4, 6, 99)]
-    assert rates == pytest.approx([0.5, 1, 1, 0.55, 0.1, 0.1])
+    assert baselines == pytest.approx({"a/assistant": 0.525, "a/critic": 0.025})

@@ -1,5 +1,6 @@
 import math
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,16 +8,17 @@ from safetensors.torch import load_file
 
 from grail.bench.train import logits_peak
 from grail.model.head import CHUNK_ROWS
+from grail.protocol.episode import Episode
 from grail.protocol.errors import ConfigError
-from grail.trainer.learning.packing import deal, pack
-from grail.trainer.objective import LOSSES
+from grail.rl.losses import LOSSES
+from grail.rl.packing import balance, pack
 from tests.support.models import (
     CPU_BF16,
     reference_logits,
     reference_model,
     write_tiny_model,
 )
-from tests.support.training import group, learner, scored, scored_group
+from tests.support.training import buffered, call, learner, scored, scored_group
 
 ADVANTAGES = [[1, -1], [0.5, -2, 1]]
 
@@ -36,15 +38,16 @@ def test_the_gradient_is_that_of_a_plain_forward_pass(tmp_path, tied, shares):
     other = write_tiny_model(tmp_path / "reference", seed=1)
     batch, plain, frozen = batch_of(folder, skew=0), reference_model(folder), reference_model(other)
     if shares:  # both groups have one prompt, and the completions branch off each other
-        prompt, long = batch[1].prompt, batch[1].completions[0]
+        prompt, long = batch[1].group.calls[0].prompt, batch[1].group.calls[0].completion.tolist()
         batch = [
             scored(folder, prompt, [long[:1], long[:3]]),
             scored(folder, prompt, [long, [9], [*long[:2], 9, 9, *long[4:9]]]),
         ]
     for each, advantages in zip(batch, ADVANTAGES, strict=True):
-        for tokens, advantage in zip(each.completions, advantages, strict=True):
+        for own, advantage in zip(each.group.calls, advantages, strict=True):
+            tokens = own.completion
             ours, theirs = (
-                (reference_logits(m, each.prompt, tokens) / 0.6).log_softmax(1)
+                (reference_logits(m, own.prompt, tokens) / 0.6).log_softmax(1)
                 for m in (plain, frozen)
             )
             gap = (theirs.detach() - ours)[range(len(tokens)), tokens]
@@ -70,6 +73,44 @@ def test_the_gradient_does_not_depend_on_how_the_step_is_cut(tiny, objective):
     ):
         cut = gradient(learner(tiny, trainer_objective=objective, **changes), batch)
         torch.testing.assert_close(cut, whole, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("objective", ["cispo", "dapo", "bnpo"])
+@pytest.mark.parametrize("budget", [1, 300])
+def test_an_episode_of_two_calls_has_the_gradient_of_its_calls_one_by_one(tiny, objective, budget):
+    """One call continues the first, and one has another prompt. These losses weigh tokens alike."""
+    first, continued, rewritten, alone = calls = [
+        scored(tiny, prompt, [completion], skew=0.1).group.calls[0]
+        for prompt, completion in (
+            ([7, 8], [9, 10]),
+            ([7, 8, 9, 10, 11], [12, 13, 14]),
+            ([20, 21, 22], [23]),
+            ([7, 30], [31, 32]),
+        )
+    ]
+    episodes = [Episode((first, continued)), Episode((alone, rewritten))]
+    found, expected = (
+        learner(tiny, trainer_objective=objective, trainer_micro_batch_tokens=budget)
+        for _ in range(2)
+    )
+    found.accumulate([buffered(episodes)], [[1, -2]], 0)
+    expected.accumulate([buffered([Episode((c,))]) for c in calls], [[1], [1], [-2], [-2]], 0)
+    assert all(tensor.any() for tensor in expected.optimizer.gradients().values())
+    torch.testing.assert_close(
+        found.optimizer.gradients(), expected.optimizer.gradients(), atol=1e-5, rtol=1e-3
+    )
+
+
+@pytest.mark.parametrize("objective", LOSSES)
+def test_an_episode_counts_once_however_many_calls_its_tokens_came_in(tiny, objective):
+    [whole, other] = scored(tiny, [7, 8], [[9, 10, 11, 12], [13]], skew=1e-4).group.episodes
+    first = replace(whole.call, completion=whole.call.completion[:1])
+    second = replace(call([7, 8, 9], [10, 11, 12]), logprobs=whole.call.logprobs[1:])
+    split = Episode((replace(first, logprobs=whole.call.logprobs[:1]), second))
+    one, two = (learner(tiny, trainer_objective=objective) for _ in range(2))
+    one.accumulate([buffered([whole, other])], [[1, -1]], 0)
+    two.accumulate([buffered([split, other])], [[1, -1]], 0)
+    torch.testing.assert_close(two.optimizer.gradients(), one.optimizer.gradients())
 
 
 def test_compiled_layers_see_one_shape_and_give_the_same_gradient(tiny, monkeypatch):
@@ -114,7 +155,7 @@ def test_a_step_is_adamws_on_the_clipped_gradient(tiny):
         metrics = ours.step(batch, ADVANTAGES, step, 0).metrics
         assert metrics["gradient_norm"] == pytest.approx(norm.item()) and norm > 0.5
         assert metrics["changed_share"] == pytest.approx((before != after).numpy().mean(), abs=1e-3)
-    torch.testing.assert_close(ours.weights.masters, dict(plain.named_parameters()))
+    torch.testing.assert_close(ours.model.masters, dict(plain.named_parameters()))
 
 
 def test_steps_too_small_for_bf16_add_up(tiny, tmp_path):
@@ -132,9 +173,7 @@ def test_a_non_finite_gradient_or_an_empty_batch_changes_nothing(tiny):
     ours, batch = learner(tiny), batch_of(tiny)
     assert not ours.step(batch, [[math.nan, 1], [0, 0, 1]], 0, 0).applied
     assert all(map(math.isfinite, ours.step([], [], 0, 0).metrics.values()))
-    torch.testing.assert_close(
-        ours.weights.model.module.state_dict(), reference_model(tiny).state_dict()
-    )
+    torch.testing.assert_close(ours.model.module.state_dict(), reference_model(tiny).state_dict())
     assert ours.step(batch, ADVANTAGES, 0, 0).applied
 
 
@@ -145,20 +184,21 @@ def test_logits_take_no_more_memory_for_a_longer_sequence():
 
 @pytest.mark.parametrize("seed", range(20))
 def test_packing_keeps_every_token_the_budget_and_the_balance(seed):
-    rng = random.Random(seed)
-    groups = []
+    rng, groups = random.Random(seed), []
     for _ in range(rng.randint(1, 9)):
-        completions = [[rng.randrange(99)] * rng.randint(1, 40) for _ in range(16)]
-        logprobs = [[0.0] * len(tokens) for tokens in completions]
-        groups.append(
-            group(
-                prompt=[1] * rng.randint(1, 30), completions=completions, sampling_logprobs=logprobs
-            )
-        )
-    shares = deal(groups, [[0] * 16] * len(groups), 100, 3)
-    rows = [row for share in shares for row in pack(share, [1] * 999, 100)]
-    assert sorted(t for row in rows for t in row.targets) == sorted(
-        token for each in groups for tokens in each.completions for token in tokens
+        prompt = [1] * rng.randint(1, 30)
+        calls = (call(prompt, [rng.randrange(99)] * rng.randint(1, 40)) for _ in range(16))
+        groups.append(buffered(Episode((each,)) for each in calls))
+    shares = balance(groups, [[0] * 16] * len(groups), 100, 3)
+    batches = [micro.batch for share in shares for micro in pack(share, [1] * 999, 100)]
+    assert sorted(token for batch in batches for token in batch.targets) == sorted(
+        token for entry in groups for each in entry.group.calls for token in each.completion
     )
-    loads = [sum(piece.size for piece in share) for share in shares]
-    assert max(row.size for row in rows) <= 100 and max(loads) - min(loads) <= 100
+    loads = [sum(chunk.size for chunk in share) for share in shares]
+    assert max(map(len, batches)) <= 100 and max(loads) - min(loads) <= 100
+
+
+def test_what_episodes_share_counts_once_against_the_budget():
+    entry = buffered(Episode((call([1] * 10, [2] * 20 + [n, 3]),)) for n in range(16))
+    [share] = balance([entry], [[0] * 16], 46, 1)
+    assert [len(micro.batch) for micro in pack(share, [1] * 16, 46)] == [10 + 20 + 16]
