@@ -25,8 +25,6 @@ from grail.protocol.episode import Call, Episode, Group, Tokens
 from grail.protocol.errors import ConfigError
 from grail.protocol.policy import Sampling
 from grail.protocol.seeds import Assignment
-from grail.runtime import loop
-from grail.runtime.threads import release_cpu_workers
 from grail.submissions.writer import sign_group
 from grail.verifier import Verifier
 
@@ -137,7 +135,6 @@ def measure_verify(work: Workload) -> Figures:
     model, (prompt, seeds) = work.model(), work.request(0)
     params, proof = SamplingParams(work.sampling, frozenset()), ProofV6(work.sampling, frozenset())
     [completions] = generate_tokens(TorchEngine(model, 1), [(prompt, seeds)], params)
-    loop.run(loop.in_compute_thread(release_cpu_workers))  # a validator has no engine beside it
     calls = [Call(prompt, completion) for completion in completions]
     proved = zip(calls, prove(model, ProofV6(), calls, _ASSIGNMENT), strict=True)
     episodes = tuple(Episode((call,), 0, evidence) for call, evidence in proved)

@@ -17,6 +17,7 @@ from grail.generate.engine import Engine, SamplingParams
 from grail.protocol.episode import Call, Episode, Group, Tokens
 from grail.protocol.seeds import Assignment
 from grail.runtime.loop import Notifier, call_soon, cancel, in_thread, running
+from grail.runtime.threads import release_cpu_workers
 
 _BACKLOG = 64  # groups that are generated and not yet taken, beyond which the engine pauses
 _DEADLINE_POLL_SECONDS = 0.05
@@ -101,7 +102,9 @@ def schedule(
     raised after the groups that were already generated. Once `is_over`, which is asked on the
     caller's thread, or once this iterator is closed, all that is unfinished is cancelled.
     """
+    release_cpu_workers()  # the embedded engine computes on a thread of its own
     scheduler = _Scheduler(engine, requests, start, finish)
+    release_cpu_workers()  # the embedded engine computes on a thread of its own
     with running(scheduler.run()) as ended:
         ended.add_done_callback(lambda _: scheduler.finished.put(None))
         for group in _until(is_over, scheduler.finished):

@@ -182,8 +182,7 @@ class Server:
     def want(self, model: ServedModel) -> None:
         """Start bringing the server to these weights."""
         self._wanted, self.is_ready, self.failure = model, False, None
-        self._supervisor = self._supervisor or asyncio.create_task(self._supervise())
-        self._changed.notify()
+        self._repair()
 
     async def complete(self, request: Request) -> Response:
         """Send one request, which `watch` drops if the server hangs."""
@@ -198,7 +197,7 @@ class Server:
         if self.is_ready and epoch == self.epoch:
             log.warning("%s; checking the engine", why)
             self.is_ready, self._is_suspect = False, True
-            self._changed.notify()
+            self._repair()
 
     async def watch(self) -> None:
         """Ask a silent server whether it lives, until cancelled at the end of the work."""
@@ -225,12 +224,14 @@ class Server:
         if self._process:
             self._process.close()
 
+    def _repair(self) -> None:
+        if self._supervisor is None or self._supervisor.done():
+            self._supervisor = asyncio.create_task(self._supervise())
+        self._changed.notify()
+
     async def _supervise(self) -> None:
         pause = _POLL_SECONDS
-        while True:
-            await self._changed.wait_for(lambda: self._closed or not self.is_ready)
-            if self._closed or (model := self._wanted) is None:
-                return
+        while not (self._closed or self.is_ready) and (model := self._wanted):
             failure: GrailError | None = None
             try:
                 await self._bring_up(model)
@@ -241,8 +242,8 @@ class Server:
                 continue
             self.is_ready, self.failure, self.epoch = not failure, failure, self.epoch + 1
             self._changed.notify()
-            pause = min(2 * pause, _MAX_PAUSE_SECONDS) if failure else _POLL_SECONDS
             if failure:
+                pause = min(2 * pause, _MAX_PAUSE_SECONDS)
                 log.info("the engine is not ready: %s", failure)
                 await self._pause(model, pause)
 

@@ -20,6 +20,7 @@ from grail.protocol.draw import draw_position, gumbel, noise_keys, row_states, t
 from grail.protocol.episode import Noise, Tokens
 from grail.protocol.policy import Sampling
 from grail.runtime.loop import Notifier, in_compute_thread
+from grail.runtime.threads import release_cpu_workers
 
 # A group costs an attention call however few of its rows run, so it counts as at least this.
 _LEAST_SHARE = 0.25
@@ -92,6 +93,9 @@ class TorchEngine:
             await self._changed.wait_for(lambda: not (self._reserving and self._has_room()))
             self._gather()
             if not (batch := self._batch):
+                await in_compute_thread(release_cpu_workers)
+                if self._arriving or self._batch:
+                    continue
                 return
             self._is_in_step, error = True, None
             try:
@@ -118,6 +122,8 @@ class TorchEngine:
             drawn = np.split(self._draw(groups, sampling), cuts)
             for group, tokens in zip(groups, drawn, strict=True):
                 group.append(tokens)
+        if all(group.has_ended for group in batch):  # the caller may compute next
+            release_cpu_workers()
 
     def _draw(self, batch: Sequence["_Group"], sampling: Sampling) -> Tokens:
         hidden = torch.cat([group.hidden_states for group in batch])
@@ -210,6 +216,10 @@ class _Group:
     @property
     def rows(self) -> int:
         return len(self._rows)
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self._lengths.all())
 
     @property
     def running_share(self) -> float:
