@@ -16,11 +16,10 @@ from grail.envs.task import Prompt, Task
 from grail.generate.engine import Engine, SamplingParams
 from grail.protocol.episode import Call, Episode, Group, Tokens
 from grail.protocol.seeds import Assignment
-from grail.runtime.loop import Notifier, call_soon, cancel, in_thread, running
+from grail.runtime.loop import WAKE_SECONDS, Notifier, call_soon, cancel, in_thread, running
 from grail.runtime.threads import release_cpu_workers
 
 _BACKLOG = 64  # groups that are generated and not yet taken, beyond which the engine pauses
-_DEADLINE_POLL_SECONDS = 0.05
 
 _Request = TypeVar("_Request")
 _Episode = TypeVar("_Episode")
@@ -93,7 +92,7 @@ def schedule(
     requests: Iterable[_Request],
     start: Callable[[_Request], Iterable[Coroutine[Any, Any, _Episode]]],
     finish: Callable[[_Request, Sequence[Awaitable[_Episode]]], Coroutine[Any, Any, _Result]],
-    is_over: Callable[[], bool] | None = None,
+    is_over: Callable[[], bool] = lambda: False,
 ) -> Generator[_Result]:
     """Keep the engine full of groups, and yield their results as they finish.
 
@@ -115,11 +114,11 @@ def schedule(
             yield group.result()
 
 
-def _until(is_over: Callable[[], bool] | None, queue: SimpleQueue[_Result]) -> Iterator[_Result]:
+def _until(is_over: Callable[[], bool], queue: SimpleQueue[_Result]) -> Iterator[_Result]:
     """Yield what arrives until time is over, and then what had arrived by then."""
-    while not (is_over and is_over()):
+    while not is_over():
         with suppress(Empty):
-            yield queue.get(timeout=_DEADLINE_POLL_SECONDS if is_over else None)
+            yield queue.get(timeout=WAKE_SECONDS)
     yield from [queue.get() for _ in range(queue.qsize())]
 
 

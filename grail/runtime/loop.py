@@ -16,6 +16,8 @@ from typing import Any, TypeVar
 
 from grail.runtime.threads import in_background
 
+# A signal does not always interrupt a wait for a lock, so a blocking caller wakes this often.
+WAKE_SECONDS = 0.05
 _UNWIND_SECONDS = 30  # for cancelled work, which must not keep the process from ending
 
 _Result = TypeVar("_Result")
@@ -65,6 +67,8 @@ def running(work: Coroutine[Any, Any, _Result]) -> Iterator[Future[_Result]]:
 def run(work: Coroutine[Any, Any, _Result]) -> _Result:
     """Run a coroutine on the loop and wait for its result. An interruption cancels it."""
     with running(work) as ended:
+        while not ended.done():
+            wait([ended], WAKE_SECONDS)
         return ended.result()
 
 

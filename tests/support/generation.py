@@ -40,7 +40,7 @@ def params(max_tokens=12, temperature=0.8):
     )
 
 
-def generate(engine, asked, max_tokens=12, is_over=None):
+def generate(engine, asked, max_tokens=12, is_over=lambda: False):
     """Yields each request with its completions."""
 
     def start(request):
