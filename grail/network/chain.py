@@ -54,6 +54,9 @@ class Chain(Protocol):
     def block_seconds(self) -> float:
         """How long to pause for a block when none can be waited for. This never fails."""
 
+    def identity(self) -> str:
+        """Return which chain and subnet this is: the genesis hash, a slash and the netuid."""
+
     def head(self) -> int:
         """Return the newest block. A write made now lands after it."""
 
@@ -67,7 +70,10 @@ class Chain(Protocol):
         """Return who is registered as of a block."""
 
     def commitments(self, block: int) -> dict[str, bytes]:
-        """Return every hotkey's record as of a block. Records outlive deregistration."""
+        """Return the records of the hotkeys that are registered as of a block."""
+
+    def commitment(self, hotkey: str, block: int) -> bytes | None:
+        """Return one hotkey's record as of a block. A record outlives deregistration."""
 
     def own_commitment(self) -> bytes | None:
         """Return the record that we wrote last, finalized or not."""

@@ -44,6 +44,9 @@ class ShadowChain:
     def block_seconds(self) -> float:
         return self._chain.block_seconds
 
+    def identity(self) -> str:
+        return self._chain.identity()
+
     def head(self) -> int:
         return self._chain.head()
 
@@ -60,8 +63,13 @@ class ShadowChain:
         return replace(graph, neurons={**graph.neurons, self._hotkey: ours})
 
     def commitments(self, block: int) -> dict[str, bytes]:
-        ours = [data for landed, data in self._records if landed <= block]
-        return self._chain.commitments(block) | ({self._hotkey: ours[-1]} if ours else {})
+        ours = self.commitment(self._hotkey, block)
+        return self._chain.commitments(block) | ({self._hotkey: ours} if ours else {})
+
+    def commitment(self, hotkey: str, block: int) -> bytes | None:
+        if hotkey != self._hotkey:
+            return self._chain.commitment(hotkey, block)
+        return next((data for landed, data in reversed(self._records) if landed <= block), None)
 
     def own_commitment(self) -> bytes | None:
         while self._unreported:

@@ -7,6 +7,8 @@ from typing import Protocol
 from grail.protocol.commitment import ReadCredentials
 from grail.protocol.errors import MalformedError, ProtocolViolationError
 
+PAGE_KEYS = 1000
+
 # No segment starts with a dot, which rules out ".." and a folder store's unfinished writes.
 _KEY = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)*", re.ASCII)
 
@@ -32,6 +34,12 @@ class Bucket(Protocol):
 
     def keys(self, prefix: str) -> list[str]:
         """Return the sorted keys under a prefix that ends in a slash."""
+
+    def sizes(self, prefix: str) -> dict[str, int]:
+        """Return the bytes of each key directly under such a prefix, by one request.
+
+        That gives at most `PAGE_KEYS`, and a store may give fewer than it has.
+        """
 
 
 class Store(Bucket, Protocol):

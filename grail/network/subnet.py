@@ -100,12 +100,15 @@ class Subnet:
     def commitments(self, block: int) -> dict[str, Commitment]:
         """Return the records of registered hotkeys. A malformed one hurts only its writer."""
         self.chain.wait_for(block)
-        registered = self.chain.metagraph(block).neurons
-        records = {}
-        for hotkey, data in self.chain.commitments(block).items():
-            if hotkey in registered and (record := _decode(hotkey, data)):
-                records[hotkey] = record
-        return records
+        stored = self.chain.commitments(block).items()
+        return {hotkey: record for hotkey, data in stored if (record := _decode(hotkey, data))}
+
+    def commitment(self, hotkey: str, block: int) -> Commitment | None:
+        """Return what `commitments` holds for one hotkey, without reading the others' records."""
+        self.chain.wait_for(block)
+        is_registered = hotkey in self.chain.metagraph(block).neurons
+        data = self.chain.commitment(hotkey, block) if is_registered else None
+        return _decode(hotkey, data) if data else None
 
     def sealed_miners(self, window: int) -> dict[str, Commitment]:
         """Return the record of each miner that had sealed this window by its deadline."""

@@ -31,10 +31,15 @@ def test_a_blocks_commitments_never_change(world):
     world.make_blocks(5)
     second = chain.commit(b"\xff\x01")
     world.make_blocks(5)
-    seen = [
-        chain.commitments(b).get(node.hotkey.address) for b in (start, first, second - 1, second)
-    ]
+    us, blocks = node.hotkey.address, (start, first, second - 1, second)
+    seen = [chain.commitments(block).get(us) for block in blocks]
     assert seen == [None, b"first", b"first", b"\xff\x01"]
+    assert seen == [chain.commitment(us, block) for block in blocks]
+
+
+def test_nodes_agree_on_which_chain_and_subnet_this_is(world):
+    genesis, _ = (identity := world.join("a").chain.identity()).split("/")
+    assert len(bytes.fromhex(genesis)) == 32 and identity == world.join("b").chain.identity()
 
 
 def test_the_future_cannot_be_read(world):
@@ -53,10 +58,14 @@ def test_the_future_cannot_be_read(world):
 
 def test_a_uid_changes_hands(world):
     old = world.join("old", 0)
-    then = old.chain.head()
+    then = old.commit(None)
+    world.make_blocks(1)
     new = world.join("new", 0)
     for block, holder in (then, old), (new.chain.head(), new):
         assert list(new.chain.metagraph(block).neurons) == [holder.hotkey.address]
+    us, now = old.hotkey.address, new.chain.head()
+    assert new.commitments(then) == {us: new.commitment(us, then)}
+    assert new.commitments(now) == {} and new.commitment(us, now) is None
     with pytest.raises(ConfigError, match="not registered"):
         old.chain.commit(b"x")
 

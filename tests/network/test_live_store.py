@@ -12,6 +12,7 @@ from grail.protocol.errors import ConfigError, MissingObjectError, OutageError
 from tests.support.live.s3 import Fault
 
 PART = 5 << 20
+R2_CUT_OFF = 400, "ClientDisconnect"
 CONTENT = random.Random(0).randbytes(2 * PART + 1000)
 
 
@@ -37,7 +38,7 @@ def seen(live, method, part=""):
 
 
 def test_parts_are_equal_and_carry_no_checksum_that_r2_refuses(live, store, large):
-    live.proxy.faults.append(Fault("PUT", "large", 500))
+    live.proxy.faults += [Fault("PUT", "large", 500), Fault("PUT", "large", R2_CUT_OFF)]
     store.upload("large", large)
     store.write("small", b"x")
     sizes = {r.query["partNumber"][0]: r.size for r in seen(live, "PUT", "large")}

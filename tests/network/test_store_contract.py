@@ -27,6 +27,7 @@ def test_others_read_what_was_written(store, bucket, tmp_path):
     assert ranges == [b"2345", b"89", b""]
     assert bucket.keys("a/") == ["a/b/file", "a/c"]
     assert bucket.keys("none/") == []
+    assert [bucket.sizes(p) for p in ("a/", "a/b/", "none/")] == [{"a/c": 0}, {"a/b/file": 10}, {}]
     assert bucket.modified("a/b/file") <= bucket.modified("a/c")
 
 

@@ -69,6 +69,10 @@ class LiveChain:
         self._final_metagraph = lru_cache(_CACHED_BLOCKS)(self._metagraph)
         self._final_commitments = lru_cache(_CACHED_BLOCKS)(self._commitments)
 
+    def identity(self) -> str:
+        genesis = self._read("read the genesis hash", lambda client: client._block_hash(0))
+        return f"{str(genesis).removeprefix('0x')}/{self._netuid}"
+
     def head(self) -> int:
         return self._recent_heights()[0]
 
@@ -109,6 +113,12 @@ class LiveChain:
     def commitments(self, block: int) -> dict[str, bytes]:
         read = self._final_commitments if self._is_final(block) else self._commitments
         return dict(read(block))
+
+    def commitment(self, hotkey: str, block: int) -> bytes | None:
+        keys = [self._netuid, hotkey]
+        return from_record(
+            self._read("read a commitment", lambda c: c.query(_COMMITMENTS, keys, block=block))
+        )
 
     def own_commitment(self) -> bytes | None:
         return from_record(self._query(_COMMITMENTS, self._netuid, self._hotkey.address))
@@ -220,7 +230,8 @@ class LiveChain:
             f"read the commitments of block {block}",
             lambda client: client.query_map(_COMMITMENTS, [self._netuid], block=block),
         )
-        return {hotkey: data for hotkey, record in rows if (data := from_record(record))}
+        known = self.metagraph(block).neurons
+        return {h: data for h, record in rows if h in known and (data := from_record(record))}
 
     def _own_uid(self) -> int:
         uid = self._query(_SUBTENSOR.Uids, self._netuid, self._hotkey.address)

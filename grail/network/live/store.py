@@ -20,7 +20,7 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 from urllib3.exceptions import HTTPError
 
-from grail.network.store import require_valid_key, require_within_limit
+from grail.network.store import PAGE_KEYS, require_valid_key, require_within_limit
 from grail.protocol.commitment import ReadCredentials
 from grail.protocol.errors import ConfigError, MissingObjectError, OutageError
 from grail.runtime.threads import in_background, in_parallel
@@ -31,6 +31,7 @@ MIN_BYTES_PER_SECOND = 128 << 10
 
 _R2_DOMAIN = ".r2.cloudflarestorage.com"
 _ATTEMPTS = 6
+_CUT_OFF = ("ClientDisconnect", "RequestTimeout")  # R2's and S3's HTTP 400 for a broken upload
 _FIRST_BACKOFF_SECONDS = 0.1
 _CHUNK_BYTES = 1 << 20
 _PROGRESS_SECONDS = 10
@@ -127,7 +128,7 @@ class S3Client:
             raise kind(f"{failed}: {type(error).__name__}") from None
         if status == 404 and code in ("404", "NoSuchKey"):
             raise MissingObjectError(f"{key} is not in the bucket")
-        raise _error_for(status)(f"{failed}: HTTP {status} {code}")
+        raise _error_for(status, code)(f"{failed}: HTTP {status} {code}")
 
     def retrying(self, attempt: Callable[[], _Result]) -> _Result:
         """Repeat `attempt` after transient errors: always once, then until the timeout."""
@@ -143,8 +144,8 @@ class S3Client:
         return attempt()
 
 
-def _error_for(status: int) -> type[OutageError]:
-    if status in (408, 429) or status >= 500:
+def _error_for(status: int, code: str) -> type[OutageError]:
+    if status in (408, 429) or status >= 500 or code in _CUT_OFF:
         return TransientError
     return {401: DeniedError, 403: DeniedError, 416: BeyondEndError}.get(status, OutageError)
 
@@ -221,6 +222,11 @@ class S3Bucket:
             if not page.get("IsTruncated"):  # a short page is not the last
                 return sorted(keys)
             following = {"ContinuationToken": page["NextContinuationToken"]}
+
+    def sizes(self, prefix: str) -> dict[str, int]:
+        require_valid_key(prefix.removesuffix("/"))
+        page = self._client.send("list_objects_v2", Prefix=prefix, Delimiter="/", MaxKeys=PAGE_KEYS)
+        return {entry["Key"]: entry["Size"] for entry in page.get("Contents", ())}
 
     def _head(self, key: str) -> Any:
         return self._client.send("head_object", Key=require_valid_key(key))

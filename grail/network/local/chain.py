@@ -1,6 +1,7 @@
 """A chain in a SQLite file, and a beacon that follows its clock."""
 
 import json
+import math
 import sqlite3
 import threading
 import time
@@ -29,6 +30,9 @@ CREATE TABLE weights (hotkey TEXT PRIMARY KEY, block INTEGER, version_key INTEGE
 CREATE TABLE waiters (hotkey TEXT PRIMARY KEY, block INTEGER);
 PRAGMA user_version = {_FORMAT};
 """
+_NEWEST_RECORD = (
+    "SELECT data FROM commitments WHERE block <= ? AND hotkey = ? ORDER BY block DESC LIMIT 1"
+)
 _POLL_SECONDS = 0.05
 _U16_MAX = 65535
 
@@ -114,6 +118,9 @@ class LocalChain:
         self._ledger = ledger
         self._hotkey = hotkey
 
+    def identity(self) -> str:
+        return f"{self._ledger.block(0).hash.hex()}/local"
+
     def head(self) -> int:
         return self._ledger.head()
 
@@ -146,13 +153,15 @@ class LocalChain:
             block,
             "SELECT hotkey, data, max(block) FROM commitments WHERE block <= ? GROUP BY hotkey",
         )
-        return {hotkey: data for hotkey, data, _ in rows}
+        registered = self.metagraph(block).neurons
+        return {hotkey: data for hotkey, data, _ in rows if hotkey in registered}
+
+    def commitment(self, hotkey: str, block: int) -> bytes | None:
+        rows = self._as_of(block, _NEWEST_RECORD, hotkey)
+        return bytes(rows[0][0]) if rows else None
 
     def own_commitment(self) -> bytes | None:
-        rows = self._ledger.query(
-            "SELECT data FROM commitments WHERE hotkey = ? ORDER BY block DESC LIMIT 1",
-            (self._hotkey,),
-        )
+        rows = self._ledger.query(_NEWEST_RECORD, (math.inf, self._hotkey))
         return bytes(rows[0][0]) if rows else None
 
     def commit(self, data: bytes) -> int:
@@ -181,10 +190,10 @@ class LocalChain:
         stored: dict[str, int] = json.loads(rows[0][0]) if rows else {}
         return {int(uid): weight / sum(stored.values()) for uid, weight in stored.items()}
 
-    def _as_of(self, block: int, sql: str) -> list[Any]:
+    def _as_of(self, block: int, sql: str, *values: object) -> list[Any]:
         if block > self.head():
             raise OutageError(f"block {block} does not exist yet")
-        return self._ledger.query(sql, (block,))
+        return self._ledger.query(sql, (block, *values))
 
     def _own_neuron(self) -> Neuron:
         neuron = self.metagraph(self.head()).neurons.get(self._hotkey)

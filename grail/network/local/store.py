@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from grail.network.store import Bucket, require_valid_key, require_within_limit
+from grail.network.store import PAGE_KEYS, Bucket, require_valid_key, require_within_limit
 from grail.protocol.commitment import ReadCredentials
 from grail.protocol.errors import MissingObjectError, OutageError
 
@@ -51,6 +51,16 @@ class FolderBucket:
             )
             for name in names
         )
+
+    def sizes(self, prefix: str) -> dict[str, int]:
+        folder, sizes = self._path(prefix.removesuffix("/")), {}
+        _, _, names = next(os.walk(folder, onerror=_unless_gone), ("", [], []))
+        for name in sorted(names)[:PAGE_KEYS]:
+            try:
+                sizes[prefix + name] = (folder / name).stat().st_size
+            except OSError as error:
+                _unless_gone(error)
+        return sizes
 
     def _path(self, key: str) -> Path:
         return self._folder / require_valid_key(key)

@@ -101,7 +101,7 @@ class Fault:
 
     method: str
     part: str
-    kind: int | str  # a status, or "cut", "trickle" or "silent"
+    kind: int | tuple | str  # a status, one with its code, or "cut", "trickle" or "silent"
     times: float = 1
 
 
@@ -118,10 +118,11 @@ class Proxy(Server):
         query = parse_qs(url.query, keep_blank_values=True)
         self.seen.append(Seen(time.monotonic(), request.command, url.path, query, headers, size))
         kind = self._fault_for(request)
-        if isinstance(kind, int):
+        if isinstance(kind, int | tuple):
+            status, code = kind if isinstance(kind, tuple) else (kind, "Injected")
             # Real servers quote the request, and so its key's id.
             message = f"<Message>{headers['authorization']}</Message>"
-            request.reply(kind, f"<Error><Code>Injected</Code>{message}</Error>".encode())
+            request.reply(status, f"<Error><Code>{code}</Code>{message}</Error>".encode())
         elif kind == "silent":
             self.closed.wait()
         elif len(body) == size:
