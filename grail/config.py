@@ -2,9 +2,9 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from grail.runtime.files import expand_home
@@ -54,8 +54,21 @@ class Config(BaseSettings):
 
     @classmethod
     def of(cls, settings: "Config") -> Self:
-        """Copy this config's own fields out of a wider one, leaving its secrets behind."""
-        return cls(**{name: getattr(settings, name) for name in cls.model_fields})
+        """Copy this config's own fields out of a wider one, leaving its secrets behind.
+
+        The copy still knows which of them were set.
+        """
+        values = {name: getattr(settings, name) for name in cls.model_fields}
+        return cls.model_construct(settings.model_fields_set & values.keys(), **values)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _booleans_are_no_numbers(cls, value: object, info: ValidationInfo) -> object:
+        kind = cls.model_fields[str(info.field_name)].annotation
+        items = value if isinstance(value, list | tuple) else [value]
+        if any(isinstance(item, bool) for item in items) and bool not in (kind, *get_args(kind)):
+            raise ValueError("cannot be true or false")
+        return value
 
     @classmethod
     def settings_customise_sources(

@@ -8,6 +8,7 @@ import difflib
 import io
 import logging
 import os
+import re
 import tomllib
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -90,6 +91,11 @@ _ROLE_CONFIGS: dict[type[Config], Role] = {
     RunConfig: "trainer",
     TrainConfig: "trainer",
 }
+# btcli's and the SDK's own variables, which an operator's shell may well hold.
+_OF_BITTENSOR = re.compile(
+    r"BT_(WALLET(_HOTKEY|_PASSWORD|_PASSWORD_FILE)?|PW_.*|FALLBACK_ENDPOINTS|RETRY_FOREVER"
+    r"|SIGNER_ADDRESS|EVM_ENDPOINT|EXTENSION_(BRIDGE|BROWSER))"
+)
 _MASK = "********"
 
 _Settings = TypeVar("_Settings", bound=Settings)
@@ -133,7 +139,10 @@ def _load(
     """Return the settings, and the source of each field that was given a value."""
     sources = [
         (f"in {config}", _toml(config) if config else {}),
-        ("in .env", _variables(kind, _dotenv(_DOTENV) if _DOTENV.is_file() else {})),
+        (
+            "in .env",
+            _variables(kind, _dotenv(_DOTENV) if _DOTENV.is_file() else {}, is_dotenv=True),
+        ),
         ("in the environment", _variables(kind, os.environ)),
         ("on the command line", {field: v for field, v in flags.items() if v is not None}),
     ]
@@ -150,7 +159,9 @@ def _load(
         ) from None
 
 
-def _variables(kind: type[Settings], variables: Mapping[str, str]) -> dict[str, Any]:
+def _variables(
+    kind: type[Settings], variables: Mapping[str, str], is_dotenv: bool = False
+) -> dict[str, Any]:
     values: dict[str, str] = {}
     for name, value in variables.items():
         if field := _FIELDS.get(name.upper()):
@@ -158,7 +169,9 @@ def _variables(kind: type[Settings], variables: Mapping[str, str]) -> dict[str, 
                 continue
             if values.setdefault(field, value) != value:
                 raise ConfigError(f"{variable_name(field)} has two values, one as {name}: keep one")
-        elif name.upper().startswith("R2_"):
+        elif _OF_BITTENSOR.fullmatch(name.upper()):
+            continue
+        elif name.upper().startswith(("BT_", "R2_")) or (is_dotenv and _is_near_miss(name)):
             log.warning("ignoring the unknown setting %s%s", name, _hint(name.upper(), _FIELDS))
         elif name.upper().startswith("GRAIL_") and not name.startswith("GRAIL_TEST_"):
             unknown = f"unknown setting {name}{_hint(name.upper(), _FIELDS)}"
@@ -168,15 +181,29 @@ def _variables(kind: type[Settings], variables: Mapping[str, str]) -> dict[str, 
     return values
 
 
+def _is_near_miss(name: str) -> bool:
+    """Return whether a name is one of ours, with its prefix missing or mistyped."""
+    if name.upper().startswith(("GRAIL_", "WANDB_")):
+        return False
+    is_close = difflib.get_close_matches(name.upper(), _FIELDS, n=1, cutoff=0.8)
+    return bool(is_close) or name.lower() in Settings.model_fields
+
+
 def _dotenv(path: Path) -> dict[str, str]:
-    values = {}
+    values: dict[str, str] = {}
+    lines: dict[str, int] = {}  # by field
     for binding in parse_stream(io.StringIO(_read_text(path), newline=None)):
+        text = binding.original.string
+        line = binding.original.line + text[: len(text) - len(text.lstrip())].count("\n")
         if binding.error or (binding.key and binding.value is None):
-            text = binding.original.string
-            line = binding.original.line + text[: len(text) - len(text.lstrip())].count("\n")
             raise ConfigError(f"line {line} of {path} is not NAME=value: correct it")
         if binding.key and binding.value is not None:
             values[binding.key] = binding.value
+            if field := _FIELDS.get(binding.key.upper()):
+                if field in lines:
+                    where = f"on lines {lines[field]} and {line} of {path}"
+                    log.warning("%s is given twice, %s: keep one", variable_name(field), where)
+                lines[field] = line
     return values
 
 
@@ -185,12 +212,17 @@ def _toml(path: Path) -> dict[str, Any]:
         table = tomllib.loads(_read_text(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid TOML: {error}") from None
-    values = {}
+    values: dict[str, Any] = {}
+    keys: dict[str, str] = {}  # by field
     for key, value in table.items():
         field = _FIELDS.get(key.upper(), key.lower().replace("-", "_"))
         if field not in Settings.model_fields:
             raise ConfigError(f"unknown setting {key!r} in {path}{_hint(field, _FIELDS.values())}")
-        values[field] = value
+        if field in keys:
+            log.warning(
+                "%s is given twice in %s, as %s and %s: keep one", field, path, keys[field], key
+            )
+        values[field], keys[field] = value, key
     return values
 
 
@@ -209,5 +241,8 @@ def _read_text(path: Path) -> str:
 
 
 def _hint(name: str, known: Collection[str]) -> str:
+    bare = name.removeprefix("GRAIL_").removeprefix("BT_").lower()
+    if bare in Settings.model_fields and variable_name(bare) in known:
+        return f": did you mean {variable_name(bare)}?"
     nearest = difflib.get_close_matches(name, known, n=1)
     return f": did you mean {nearest[0]}?" if nearest else ": see docs/settings.md"

@@ -2,9 +2,11 @@ import json
 import re
 from pathlib import Path
 
+import bittensor
 import pytest
 
 from grail.cli.settings import LocalnetSettings, Settings, load_settings
+from grail.config import variable_name
 from grail.network.config import NetworkConfig
 from grail.protocol.errors import ConfigError
 from tests.support.commands import grail
@@ -155,3 +157,53 @@ def test_the_example_loads_with_every_line_switched_on(caplog):
     write(".env", re.sub(r"(?m)^# ?(?=[A-Z0-9_]+=)", "", (ROOT / ".env.example").read_text()))
     assert load_settings(Settings, None).train_model_id
     assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    "name", ["BT_NETWROK", "BT_SUBTENSOR_NETWORK", "NETWORK", "B_NETWORK", "GRAIL_NETWORK"]
+)
+def test_a_mistyped_network_is_not_silently_mainnet(name, caplog):
+    write(".env", f"{name}=test")
+    load_settings(Settings, None)
+    assert f"unknown setting {name}: did you mean BT_NETWORK?" in caplog.text
+
+
+def test_other_programs_variables_get_no_warning(monkeypatch, caplog):
+    sdk = "".join(path.read_text() for path in Path(bittensor.__file__).parent.rglob("*.py"))
+    theirs = set(re.findall(r'"(BT_[A-Z_]+)', sdk)) - set(map(variable_name, Settings.model_fields))
+    assert "BT_WALLET_HOTKEY" in theirs
+    write(".env", "".join(f"{name}=x\n" for name in [*theirs, "HF_TOKEN", "WANDB_API_KEY"]))
+    monkeypatch.setenv("NETWORK", "host")
+    load_settings(Settings, None)
+    assert not caplog.text
+    monkeypatch.setenv("BT_WALET_HOT", SECRET)
+    load_settings(Settings, None)
+    assert "did you mean BT_WALLET_HOT" in caplog.text and SECRET not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "where"),
+    [
+        (".env", "BT_NETWORK=test\n\n# mainnet\nBT_NETWORK=finney", "on lines 1 and 4 of .env"),
+        (".env", "BT_NETWORK=test\nBT_NETWORK=", "on lines 1 and 2 of .env"),
+        ("a.toml", 'network = "test"\nBT_NETWORK = "finney"', "as network and BT_NETWORK"),
+    ],
+)
+def test_a_key_given_twice_is_named_and_the_last_counts(name, content, where, caplog):
+    path = write(name, content)
+    assert load_settings(Settings, path if name != ".env" else None).network == "finney"
+    assert "given twice" in caplog.text and where in caplog.text
+
+
+def test_only_a_switch_can_be_true():
+    switches = set()
+    for field in Settings.model_fields:
+        for value in ("[true]", "true"):
+            try:
+                settings = load_settings(Settings, write("a.toml", f"{field} = {value}"))
+            except ConfigError as error:
+                assert f"bad value for {field} " in str(error)
+            else:
+                assert getattr(settings, field) is True
+                switches.add(field)
+    assert {"prune", "use_drand"} <= switches and "trainer_lr" not in switches
