@@ -35,11 +35,20 @@ app.add_typer(checkpoint.app, name="checkpoint")
 app.add_typer(bench.app, name="bench")
 
 
+def _version_flag(is_given: bool) -> None:
+    if is_given:
+        version()
+        raise typer.Exit
+
+
 @app.callback()
 def common(
     context: typer.Context,
     verbose: Annotated[int, Option("--verbose", "-v", count=True, help="Log more.")] = 0,
     exit_with_stdin: Annotated[bool, Option("--exit-with-stdin", hidden=True)] = False,
+    _: Annotated[
+        bool, Option("--version", callback=_version_flag, is_eager=True, help="Print the version.")
+    ] = False,
 ) -> None:
     """Set up logging, before any command."""
     command = context.invoked_subcommand or "grail"

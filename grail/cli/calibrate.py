@@ -9,6 +9,7 @@ from typer import Option
 from grail.cli.options import Config, Data, Device, EngineFlag, EngineUrls, Env, Json, Model
 from grail.cli.settings import CalibrateSettings, load_settings
 from grail.config import variable_name
+from grail.model.device import require_devices
 
 if TYPE_CHECKING:
     from grail.ops.calibration import Calibration
@@ -53,6 +54,7 @@ def calibrate(
         gen_temperature=temperature,
         gen_max_tokens=max_tokens,
     )
+    require_devices([settings.device])
     from rich.console import Console
     from rich.progress import track
 

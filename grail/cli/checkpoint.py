@@ -37,8 +37,9 @@ def print_hash(path: ModelPath) -> None:
 @app.command("diff")
 def make_delta(base: ModelPath, new: ModelPath, output: Output) -> None:
     """Write the delta that turns BASE into NEW."""
-    from grail.ops import checkpoints
+    from grail.ops import checkpoints, outputs
 
+    output = outputs.checked_output(output, outputs.DELTA)
     checkpoints.write_delta(base, new, output)
     print(f"{output.stat().st_size:,} bytes")
 
@@ -51,8 +52,9 @@ def apply_delta(
 ) -> None:
     """Apply a delta, and print the result's weights hash."""
     from grail.checkpoint.weights import Weights
-    from grail.ops import checkpoints
+    from grail.ops import checkpoints, outputs
 
+    output = outputs.checked_output(output, outputs.WEIGHTS)
     checkpoints.apply_delta(base, delta, output)
     print(Weights.open(output).hash())
 
@@ -94,8 +96,9 @@ def export(
     config: Config = None,
 ) -> None:
     """Write a checkpoint as a Hugging Face folder, and print its weights hash."""
-    from grail.ops import checkpoints
+    from grail.ops import checkpoints, outputs
 
+    output = outputs.checked_output(output, outputs.MODEL)
     settings = load_settings(Settings, config, local_dir=local_dir, trainer_hotkey=trainer)
     if public is None:
         checkpoint = checkpoints.fetch_window(*_announced(settings), window)

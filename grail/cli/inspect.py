@@ -94,6 +94,9 @@ def export(
     settings = _or_last_run(
         load_settings(VerifySettings, config, local_dir=local_dir, device=device)
     )
+    from grail.ops.outputs import EXPORT, checked_output
+
+    output = checked_output(output, EXPORT)
     from grail.model.language_model import LanguageModel
     from grail.node.connect import connect_reader, open_feed
     from grail.ops.export import export_groups, newest_sealed_windows
@@ -116,6 +119,9 @@ def report(
 ) -> None:
     """Write a run as one self-contained page of HTML."""
     settings = load_settings(VerifySettings, config, device=device)
+    from grail.ops.outputs import REPORT, checked_output
+
+    output = checked_output(output, REPORT)
     from grail.localnet.plan import RunFolder
     from grail.localnet.results import write_report
 
@@ -152,9 +158,13 @@ def _status_lines(status: "Status", names: Mapping[str, str]) -> Iterator[str]:
 
 
 def _miner_rows(miner: "MinerStatus") -> Iterator[tuple[str, str]]:
-    yield "weight", f"{miner.expected_weight:.4g} expected, {miner.chain_weight:.4g} on chain"
-    yield "why", miner.explanation
     last = "never" if miner.last_sealed is None else f"last for window {miner.last_sealed}"
+    expected = f"{miner.expected_weight:.4g} expected, " if miner.windows_judged else ""
+    yield "weight", f"{expected}{miner.chain_weight:.4g} on chain"
+    yield "why", miner.explanation
+    if not miner.windows_judged:  # all else comes from reports
+        yield "sealed", last
+        return
     yield "sealed", f"{miner.windows_sealed} of {miner.windows_judged} judged windows, {last}"
     yield (
         "audits",
@@ -162,10 +172,8 @@ def _miner_rows(miner: "MinerStatus") -> Iterator[tuple[str, str]]:
     )
     yield "to cap", f"{miner.to_cap:,.0f} rollouts a window"
     for rejection in miner.rejections:
-        yield (
-            "rejected",
-            f"{rejection.count} times, last in window {rejection.window}: {rejection.message}",
-        )
+        times = "once," if rejection.count == 1 else f"{rejection.count} times, last"
+        yield "rejected", f"{times} in window {rejection.window}: {rejection.message}"
         yield "remedy", rejection.remedy
     if miner.validators_agree is False:
         yield "note", "Validators disagree on it: re-check a submission with grail verify."

@@ -26,6 +26,7 @@ from grail.cli.options import (
     Model,
 )
 from grail.cli.settings import Settings, describe_settings, load_settings
+from grail.model.device import require_devices
 from grail.node.config import Role
 from grail.protocol.errors import ConfigError
 from grail.rl.limits import Limits, parse_duration
@@ -171,6 +172,7 @@ def train(
     if not offline and (directory or seed is not None or engine or engine_url):
         raise ConfigError("--dir, --seed and --engine are for --offline: add that")
     limits = Limits(max_steps, parse_duration(must_save_by) if must_save_by else None)
+    require_devices([settings.device])  # before the data, which may come from the hub
     from grail.rl.workers import follow, is_follower
 
     if is_follower():

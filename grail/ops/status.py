@@ -101,6 +101,7 @@ class _ValidatorReports:
 
     neuron: Neuron
     reports: list[Report]  # oldest first
+    earlier: list[Report]  # newest first, and read only to stand in for undecided windows
     on_chain: dict[int, float]  # by UID
     problem: str | None
 
@@ -118,7 +119,7 @@ def read_status(subnet: Subnet, hotkey: str | None) -> Status:
         [hotkey] if hotkey else [h for h in neurons if h in audited or _last_seal(records.get(h))]
     )
     miners = [
-        _miner_status(neurons[h], _last_seal(records.get(h)), reporting, constants, block)
+        _miner_status(neurons[h], _last_seal(records.get(h)), validators, constants, block)
         for h in shown
     ]
     opinions = [miner.validators_agree for miner in miners if miner.validators_agree is not None]
@@ -147,12 +148,18 @@ def _read_validators(subnet: Subnet, block: int) -> list[_ValidatorReports]:
     neurons = subnet.chain.metagraph(block).neurons.values()
     validators = [n for n in neurons if n.validator_permit and n.hotkey in records]
     newest = range(constants.window_at(block), -1, -constants.window_blocks)
+    late_blocks = _LATE_WINDOWS * constants.window_blocks
 
     def read(validator: Neuron) -> _ValidatorReports:
         bucket, problem = subnet.store.open(records[validator.hotkey].credentials), None
-        reports: list[Report] = []
-        for window in newest[: constants.history_windows + _LATE_WINDOWS]:
-            if reports and window <= reports[0].window - constants.history_blocks:
+        reports: list[Report] = []  # newest first, as are the earlier ones
+        earlier: list[Report] = []
+        for window in newest[: 2 * constants.history_windows + _LATE_WINDOWS]:
+            age = (reports[0].window if reports else newest[0]) - window
+            if not reports and age >= constants.history_blocks + late_blocks:
+                break
+            is_earlier = bool(reports) and age >= constants.history_blocks
+            if is_earlier and (age >= 2 * constants.history_blocks or not _any_undecided(reports)):
                 break
             try:
                 report = read_report(bucket, validator.hotkey, window)
@@ -160,14 +167,17 @@ def _read_validators(subnet: Subnet, block: int) -> list[_ValidatorReports]:
             except MissingObjectError:
                 continue
             except GrailError as error:
-                problem = str(error)
+                problem = f"its report of window {window}: {error}"
                 break
-            reports.append(report)
-        return _ValidatorReports(
-            validator, reports[::-1], subnet.chain.weights(validator.hotkey), problem
-        )
+            (earlier if is_earlier else reports).append(report)
+        on_chain = subnet.chain.weights(validator.hotkey)
+        return _ValidatorReports(validator, reports[::-1], earlier, on_chain, problem)
 
     return in_parallel(read, sorted(validators, key=lambda n: (-n.stake, n.uid)), _AT_ONCE)
+
+
+def _any_undecided(reports: Sequence[Report]) -> bool:
+    return any(audit.credit is None for report in reports for audit in report.miners)
 
 
 def _last_seal(record: Commitment | None) -> int | None:
@@ -182,24 +192,29 @@ def _audit_in(report: Report, hotkey: str) -> MinerAudit | None:
 def _miner_status(
     neuron: Neuron,
     sealed: int | None,
-    reporting: Sequence[_ValidatorReports],
+    validators: Sequence[_ValidatorReports],
     constants: Constants,
     block: int,
 ) -> MinerStatus:
+    reporting = [validator for validator in validators if validator.reports]
     hotkey, reports = neuron.hotkey, reporting[0].reports if reporting else []
     audits = {r.window: audit for r in reports if (audit := _audit_in(r, hotkey))}
     revision = revision_for(constants.preset, (reports[-1] if reports else constants).revision)
-    credit = revision.mean_credit([audit.credit for audit in audits.values()], len(reports))
+    earlier = (_audit_in(r, hotkey) for r in (reporting[0].earlier if reporting else ()))
+    credit = revision.mean_credit(
+        [audit.credit for audit in audits.values()],
+        len(reports),
+        [audit.credit if audit else 0.0 for audit in earlier],
+    )
     failure = next((str(a.failure) for a in reversed(audits.values()) if a.failure), None)
     gated = reports[-1].gated.get(hotkey) if reports else None
 
-    def by_stake(weight: Callable[[_ValidatorReports], float]) -> float:
-        stakes = [max(1, validator.neuron.stake) for validator in reporting]
-        return fmean(map(weight, reporting), stakes) if reporting else 0.0
-
-    expected, cap = by_stake(lambda v: v.reports[-1].weights.get(hotkey, 0)), constants.rollout_cap
-    if not reports:
-        why = "No validator has published a recent report, so nothing is known yet."
+    expected = _by_stake(reporting, lambda v: v.reports[-1].weights.get(hotkey, 0))
+    voting, cap = [v for v in validators if v.on_chain], constants.rollout_cap
+    if not reports and any(validator.problem for validator in validators):
+        why = "No validator's recent reports can be read, so its audits are unknown."
+    elif not reports:
+        why = "No validator has published a recent report, so its audits are unknown."
     elif gated is not None:
         minutes = max(0, gated - block) * constants.block_seconds // 60
         why = f"No weight until window {gated}, in {minutes} min: it failed an audit ({failure})."
@@ -224,10 +239,17 @@ def _miner_status(
         mean_credit=credit,
         to_cap=max(0, cap - credit),
         expected_weight=expected,
-        chain_weight=by_stake(lambda v: v.on_chain.get(neuron.uid, 0)),
+        chain_weight=_by_stake(voting, lambda v: v.on_chain.get(neuron.uid, 0)),
         validators_agree=_agree(hotkey, reporting, cap),
         explanation=why,
     )
+
+
+def _by_stake(
+    validators: Sequence[_ValidatorReports], weight: Callable[[_ValidatorReports], float]
+) -> float:
+    stakes = [max(1, validator.neuron.stake) for validator in validators]
+    return fmean(map(weight, validators), stakes) if validators else 0.0
 
 
 def _earning(credit: float, weight: float, report: Report, revision: Revision) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from grail.checkpoint.manifest import CheckpointManifest
 from grail.checkpoint.weights import Weights
 from grail.envs.task import Task
-from grail.model.device import DeviceConfig
+from grail.model.device import DeviceConfig, require_devices
 from grail.model.files import resolve_model
 from grail.model.language_model import LanguageModel
 from grail.model.tokenizer import Tokenizer
@@ -115,6 +115,7 @@ def _verify(
     file: Path, model_name: str, policy: Path | None, challenge: bytes, device: DeviceConfig
 ) -> dict[str, Any]:
     submission = _read(file)  # a bad one is refused before a model loads
+    require_devices([device.device])
     folder = resolve_model(model_name, needs_tokenizer=False)
     notes: list[str] = []
     tokenizer, task = _tokenizer(folder, notes), None

@@ -31,7 +31,8 @@ def test_hash_diff_and_apply_ours_and_theirs(checkpoint, tmp_path):
     for arguments, message in [
         (("apply", RESULT, "delta", "-o", "out"), "wrong base"),
         (("apply", BASE, BASE, "-o", "out"), "not a grail delta"),
-        (("diff", "ours", "theirs", "-o", "ours"), "would overwrite"),
+        (("apply", "ours", "delta", "-o", "ours"), "would overwrite"),
+        (("diff", BASE, RESULT, "-o", "theirs"), "is not a delta"),
         (("hash", "absent"), "neither a safetensors file"),
     ]:
         result = checkpoint(*arguments)

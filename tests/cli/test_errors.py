@@ -3,10 +3,13 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pytest
 
-from tests.support.commands import grail
+from grail import __version__
+from grail.protocol.errors import ConfigError
+from tests.support.commands import grail, in_process
 
 
 class EmptyHub(BaseHTTPRequestHandler):
@@ -71,3 +74,29 @@ def test_a_folder_of_other_things_is_not_taken_over(tmp_path, tiny):
     result = grail("localnet", "--dir", ".", "--model", tiny, cwd=tmp_path)
     assert result.returncode == 2 and "use another --dir" in result.stderr
     assert (tmp_path / "store").is_dir()
+
+
+def test_the_version_is_a_flag_too(monkeypatch):
+    assert in_process(monkeypatch, "--version").stdout == f"grail {__version__}\n"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        *("localnet", "train", "train --offline", "calibrate", "eval", "verify SUBMISSION"),
+        *(f"bench {name}" for name in ("delta", "prove", "verify", "generate", "train")),
+    ],
+)
+def test_a_missing_gpu_is_found_before_the_hub_is_asked(command, tmp_path, monkeypatch):
+    def asked(*arguments, **_):
+        pytest.fail(f"the hub was asked for {arguments}")
+
+    for module in ("model.files", "envs.data.hub"):
+        monkeypatch.setattr(f"grail.{module}.open_repository", asked)
+    submission = next(Path(__file__).parents[1].glob("samples/first/store/*/submissions/*/*"))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GRAIL_ENV_ID", "gsm8k")
+    monkeypatch.setenv("GRAIL_ENV_DATA", "some/rows")
+    words = [submission if word == "SUBMISSION" else word for word in command.split()]
+    with pytest.raises(ConfigError, match="device cuda:99 is not available"):
+        in_process(monkeypatch, *words, "--model", "some/model", "--device", "cuda:99")

@@ -115,3 +115,47 @@ def test_export_writes_only_groups_that_verify(net, tmp_path):
     with pytest.raises(ConfigError, match="no group"):
         run(net, "export", "-o", tmp_path / "out")
     assert len(pq.read_table(tmp_path / "out")) == 16
+
+
+@pytest.mark.parametrize(
+    ("damage", "why"),
+    [(lambda path: path.write_text("{"), "can be read"), (Path.unlink, "has published")],
+)
+def test_weights_on_chain_are_shown_without_any_report(net, damage, why):
+    net.miner("miner").mine(30)
+    net.report(net.validator())
+    [report] = net.folder.glob("store/*/reports/*/*")
+    damage(report)
+    miner = status(net)[1]["miner"]
+    assert miner["chain_weight"] == pytest.approx(0.1, abs=1e-4) and why in miner["explanation"]
+    text = run(net, "status")
+    assert "weight   0.1 on chain" in text and "expected" not in text and "accepted" not in text
+
+
+def test_an_undecided_windows_place_goes_to_an_earlier_one(net):
+    net.miner("miner").mine(30)
+    validator = net.validator()
+    report = net.report(validator)
+    for number, credit in enumerate([8.0, *[None] * 11, 32.0], start=1):
+        audit = report.miners[0].model_copy(update={"credit": credit})
+        changes = {"window": 30 * number, "miners": (audit,)}
+        publish_report(validator.subnet, report.model_copy(update=changes))
+    net.ledger.advance(14 * 30)
+    miner = status(net)[1]["miner"]
+    assert (miner["windows_judged"], miner["mean_credit"]) == (12, pytest.approx((32 + 8) / 7))
+
+
+@pytest.mark.parametrize(
+    ("check", "stored", "value", "limit", "text"),
+    [
+        ("reward", "not the grader's, claimed", 0.539, 0.964,
+         "claimed 0.539, but the grader gives 0.964"),
+        ("rejections", "rejections and strained stops in 48 recently audited groups:", 5, 3,
+         "5 in 48 recently audited groups, strained stops included (limit 3)"),
+        ("termination", "cut short, length", 1500, 2048, "cut short, length 1500 (minimum 2048)"),
+        ("draw", "not the seeded draw, margin", 0.6901, 0.69,
+         "not the seeded draw, margin 0.6901 (limit 0.69)"),
+    ],
+)  # fmt: skip
+def test_a_breach_as_the_first_release_stored_it_reads_rightly(check, stored, value, limit, text):
+    assert str(Breach(check=check, detail=stored, value=value, limit=limit)) == f"{check}: {text}"
