@@ -31,6 +31,8 @@ from grail.rl.workers import open_workers
 from grail.runtime.files import exclusive
 from grail.telemetry.events import EVENTS_FILE, Events
 from grail.telemetry.logs import now_working_on
+from grail.trainer.experiment import POLICY_FOLDER, Experiment
+from grail.trainer.policy_changes import log_changes
 from grail.trainer.run import Run
 
 MODEL_FOLDER = "model"
@@ -61,8 +63,9 @@ def run_offline(
         raise ConfigError(
             "offline nothing is published: export a checkpoint, and pass it as --model"
         )
-    if (folder / MODEL_FOLDER).exists() and not (folder / EVENTS_FILE).exists():
-        raise ConfigError(f"{folder} has a {MODEL_FOLDER} that no run wrote: use another --dir")
+    for name in (MODEL_FOLDER, POLICY_FOLDER):
+        if (folder / name).exists() and not (folder / EVENTS_FILE).exists():
+            raise ConfigError(f"{folder} has a {name} that no run wrote: use another --dir")
     with (
         exclusive(folder),
         open_events() as events,
@@ -108,25 +111,36 @@ class OfflineLoop:
     """Feeds a trainer round after round of groups that an engine draws from its weights."""
 
     def __init__(self, run: Run, trainer: Trainer, engine: Engine, seed: int, folder: Path) -> None:
-        self._run, self._trainer, self._engine = run, trainer, engine
+        self._trainer, self._engine = trainer, engine
         self._seed, self._folder = seed, folder
         source, config = resolve_model(str(run.origin)), trainer.config
-        self._task, self._side_files = run.task(source), run.side_files(source)
         if any(
             source.resolve().is_relative_to(folder.resolve() / name)
             for name in (MODEL_FOLDER, _SNAPSHOTS)
         ):
             raise ConfigError(f"the run would replace its own model, {source}: use another --dir")
-        # All that makes two experiments different ones. Sizes and rates may change on the way.
-        trial = (seed, config.trainer_objective, config.adv_estimator, self._task.policy.identity())
-        run_id = tagged_hash("offline-run", *trial).hex()[:16]
-        if (saved := trainer.saved()) and saved.run_id != run_id:
-            raise ConfigError(
-                f"{folder} holds a run with another model, task, objective or seed: use a new --dir"
-            )
+        saved, other = (
+            trainer.saved(),
+            f"{folder} holds a run with another model, objective or seed",
+        )
+        if earlier := Experiment.read(folder) if saved else None:
+            if earlier.first.run_id != run.id:
+                raise ConfigError(f"{other}: use a new --dir")
+            run = run.going_on(earlier.present, folder / POLICY_FOLDER)
+        self._run, self._task, self._side_files = run, run.task(source), run.side_files(source)
+        policy = self._task.policy
+        experiment = Experiment(first=earlier.first if earlier else policy, present=policy)
+        run_id = experiment.id(seed, config)
+        if saved and saved.run_id != run_id:
+            unrecorded = ", or a policy that it has not recorded: give its first settings once, or"
+            raise ConfigError(f"{other}{':' if earlier else unrecorded} use a new --dir")
         reference = resolve_model(config.ref_model_id) if config.ref_model_id else source
         trainer.start(run_id, source, reference if config.trainer_kl_coef else None)
         trainer.resume()
+        (folder / EVENTS_FILE).touch()  # which marks the folder as a run's
+        experiment.write(folder, run.mix.files())
+        if earlier:
+            log_changes(earlier.present, policy)
         self._sampler = LanguageModel(trainer.device)
         self._snapshots = folder / _SNAPSHOTS
         self._sampled_at: int | None = None

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -23,29 +23,52 @@ from grail.protocol.schema import describe
 from grail.runtime.files import expand_home
 from grail.telemetry.events import Events
 from grail.trainer.config import RunConfig
+from grail.trainer.policy_changes import kept_mix, names_all_data, settings_of
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Run:
-    """A run's config, with its origin settled and its data read."""
+    """A run's config, with its origin settled, and its data."""
 
     config: RunConfig
     origin: str | int | None  # a model's name or folder, a window of ours, or the announced run
-    mix: Mix
-    announced_id: str | None = None  # for the last kind of origin
+    announced_id: str | None = None  # of a run that goes on
+    named_mix: Mix | None = None  # if the settings name all of it
+    kept_mix: Mix | None = None  # if they do not, and the run goes on
 
     @classmethod
     def of(cls, config: RunConfig, mix: Mix | None = None) -> "Run":
-        """Settle the origin and read the data. `mix` is for a caller that has read it already."""
+        """Settle the origin, and read the data now unless `going_on` could still supply some.
+
+        `mix` is for a caller that has read it already.
+        """
         origin = _origin(config)
-        return cls(RunConfig.of(config), origin, mix or read_mix(config.env_id, config.env_data))
+        if mix is None and names_all_data(config):
+            mix = read_mix(config.env_id, config.env_data)
+        return cls(RunConfig.of(config), origin, named_mix=mix)
+
+    def going_on(self, policy: Policy, folder: Path | None) -> "Run":
+        """Return this run as it goes on from `policy`, keeping whatever of that was not set.
+
+        `folder` holds the policy's published rows.
+        """
+        given = self.config.model_fields_set
+        kept = {name: value for name, value in settings_of(policy).items() if name not in given}
+        config = RunConfig.model_construct(given, **dict(self.config) | kept)
+        mix = None if self.named_mix else kept_mix(config, policy, folder)
+        return replace(self, config=config, announced_id=policy.run_id, kept_mix=mix)
+
+    @cached_property
+    def mix(self) -> Mix:
+        """The environments and their data."""
+        return self.named_mix or self.kept_mix or read_mix(self.config.env_id, self.config.env_data)
 
     @cached_property
     def id(self) -> str:
         """Another origin starts a new run. A folder counts by its content, wherever it lies."""
-        if self.origin is None and self.announced_id:
+        if self.announced_id:
             return self.announced_id
         if isinstance(self.origin, str) and expand_home(self.origin).is_dir():
             folder = resolve_model(self.origin)
@@ -107,6 +130,9 @@ class Run:
     def evaluate(self, engine: Engine, task: Task, step: int, events: Events) -> None:
         """Evaluate the engine's weights on held-out problems, and emit the result. Never raises."""
         problems, samples = self.config.trainer_eval_problems, self.config.trainer_eval_samples
+        if all(env.size("held_out") == 0 for env in task.envs.values()):
+            log.warning("step %d is not evaluated: no row is held out. Set GRAIL_ENV_DATA", step)
+            return
         try:
             result = evaluate(engine, task, problems, samples)
         except Exception as error:  # noqa: BLE001 (no figure is worth the run, even out of memory)

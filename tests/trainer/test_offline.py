@@ -30,7 +30,7 @@ from grail.telemetry.events import Events
 from tests.support.commands import GRAIL, grail
 from tests.support.engine_server import KEY, EngineServer
 from tests.support.envs import write_answering_model
-from tests.support.models import reference_model
+from tests.support.models import reference_model, write_tiny_model
 from tests.support.processes import survivors
 from tests.support.training import offline, write_custom_data
 
@@ -123,9 +123,11 @@ def test_a_task_with_nothing_to_learn_ends_the_run_and_keeps_what_was_learned(
 
 def test_a_folder_resumes_only_its_own_experiment_and_spares_its_origin(tiny, tmp_path):
     offline(tiny, tmp_path, Limits(1), trainer_save_steps=9)
-    for other in ({"seed": 1}, {"trainer_objective": "grpo"}, {"env_id": "last_word"}):
+    for other in ({"seed": 1}, {"trainer_objective": "grpo"}, {"adv_estimator": "rae"}):
         with pytest.raises(ConfigError, match="holds a run with another"):
             offline(tiny, tmp_path, Limits(2), **other)
+    with pytest.raises(ConfigError, match="holds a run with another"):
+        offline(write_tiny_model(tmp_path / "other", "qwen3"), tmp_path, Limits(2))
     with pytest.raises(ConfigError, match="replace its own model"):
         offline(tmp_path / "model", tmp_path, Limits(2))
 

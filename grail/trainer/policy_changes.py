@@ -1,0 +1,110 @@
+"""What a run keeps of its policy when it goes on, and how one policy differs from another."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from grail.envs.base import RowEnvironment
+from grail.envs.data.hub import Hub
+from grail.envs.data.rows import Dataset, open_rows
+from grail.envs.mix import Choice, Mix, data_by_env, parse_choices, read_mix
+from grail.protocol.errors import ConfigError, GrailError
+from grail.protocol.policy import EnvSpec, Policy
+from grail.trainer.config import PolicyConfig
+
+log = logging.getLogger(__name__)
+
+
+def settings_of(policy: Policy) -> dict[str, object]:
+    """Return the settings that give this policy, by field. Its data is not among them."""
+    return {
+        "env_id": ",".join(f"{s.name}={s.weight}".removesuffix("=1") for s in policy.envs),
+        "thinking_mode": policy.thinking_mode,
+        "proof": policy.proof,
+        "trainer_max_length": policy.context_length,
+        **{f"gen_{name}": value for name, value in policy.sampling},
+        **{f"tolerance_{name}": value for name, value in policy.tolerances},
+    }
+
+
+def names_all_data(config: PolicyConfig) -> bool:
+    """Return whether the environments are set, and the data of each that reads any."""
+    if "env_id" not in config.model_fields_set:
+        return False
+    choices = parse_choices(config.env_id)
+    readers = {choice.kind.id for choice in choices if issubclass(choice.kind, RowEnvironment)}
+    return readers <= data_by_env(choices, config.env_data).keys()
+
+
+def kept_mix(config: PolicyConfig, earlier: Policy, folder: Path | None) -> Mix:
+    """Read a mix, in which an environment with no data set keeps its rows of `earlier`.
+
+    `folder` holds those rows as they were published.
+    """
+    choices, specs = parse_choices(config.env_id), {spec.id: spec for spec in earlier.envs}
+    sources, parts = data_by_env(choices, config.env_data), []
+    for choice in choices:
+        source, spec = sources.get(choice.kind.id), specs.get(choice.kind.id)
+        if source is None and spec and spec.data_digest:
+            parts.append(_kept(choice, spec, spec.data_digest, folder))
+        else:
+            parts.append(_read(choice, source))
+    datasets = {digest: rows for part in parts for digest, rows in part.datasets.items()}
+    return Mix(tuple(part.specs[0] for part in parts), datasets)
+
+
+def _read(choice: Choice, source: str | None) -> Mix:
+    return read_mix(str(choice), source and f"{choice.kind.id}={source}")
+
+
+def _kept(choice: Choice, spec: EnvSpec, digest: str, folder: Path | None) -> Mix:
+    """Prefer the rows' source, which alone has the held-out ones, if it still gives the same."""
+    kind, kept = choice.kind, spec.model_copy(update={"weight": choice.weight})
+    is_same = (kind.version, choice.variant) == (spec.version, spec.variant)
+    default = kind.default_data(spec.variant) if issubclass(kind, RowEnvironment) else None
+    why = "they came from a file"
+    if spec.data_source or not (default is None or isinstance(default, Hub)):
+        try:
+            mix = _read(choice, spec.data_source)
+        except GrailError as error:
+            why = str(error)
+        else:
+            if digest in mix.datasets or (spec.data_source and not is_same):
+                return mix
+            why = "their source gives other rows"
+    if not is_same or folder is None:
+        raise ConfigError(f"the rows of {choice} must be read again ({why}): set GRAIL_ENV_DATA")
+    rows = open_rows(digest, folder).train
+    if issubclass(kind, RowEnvironment) and not kind.holds_out_rows:
+        return Mix((kept,), {digest: Dataset(rows, rows)})
+    log.warning(
+        "%s keeps its published rows. It is left out of evaluations until GRAIL_ENV_DATA names "
+        "its data again, since held-out rows are never published (%s)",
+        spec.id,
+        why,
+    )
+    return Mix((kept,), {digest: Dataset(rows)})
+
+
+def log_changes(old: Policy, new: Policy) -> None:
+    """Log each field in which a policy differs from the one before it."""
+    for change in differences(_fields(old), _fields(new)):
+        log.warning("the policy changes: %s", change)
+
+
+def differences(old: Mapping[str, object], new: Mapping[str, object]) -> Iterator[str]:
+    """Describe each value that differs."""
+    for name in {**old, **new}:
+        if old.get(name) != new.get(name):
+            before, after = ("none" if f.get(name) is None else f[name] for f in (old, new))
+            yield f"{name} from {before} to {after}"
+
+
+def _fields(policy: Policy) -> dict[str, object]:
+    """Flatten a policy. A field that has a setting goes by that name."""
+    by_settings = {"envs", "sampling", "tolerances", "context_length"}
+    fields = settings_of(policy) | policy.model_dump(exclude=by_settings)
+    for spec in policy.envs:
+        rest = spec.model_dump(exclude={"id", "variant", "weight"})
+        fields |= {f"{spec.id}.{name}": value for name, value in rest.items()}
+    return fields
