@@ -100,6 +100,7 @@ def export_groups(
     """
     counts: Counter[str] = Counter()
     rows: list[dict[str, Any]] = []
+    remedy = "ask for newer ones"
     with (
         staged(target) as temporary,
         pq.ParquetWriter(temporary, SCHEMA, compression="zstd") as writer,
@@ -116,8 +117,9 @@ def export_groups(
             except GrailError as error:
                 log.warning("skipping window %d: %s", window, error)
                 counts["skipped"] += 1
+                remedy = f"window {window} cannot be read ({error})"
         if not counts["groups"]:
-            raise ConfigError("those windows have no group that verifies: ask for newer ones")
+            raise ConfigError(f"those windows have no group that verifies: {remedy}")
         writer.write_table(pa.Table.from_pylist(rows, SCHEMA))
     return counts
 
