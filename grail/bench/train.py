@@ -60,6 +60,8 @@ def logits_peak(head: Tensor, tokens: int) -> int:
 
 
 class _LogitsWatch(TorchDispatchMode):
+    """Records the most memory that tensors of logits hold at one time."""
+
     def __init__(self, vocabulary: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.peak, self._vocabulary = 0, vocabulary

@@ -5,6 +5,7 @@ of groups, back-pressure and deadlines.
 """
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from typing import Any, Generic, TypeVar
 from grail.envs.task import Prompt, Task
 from grail.generate.engine import Engine, SamplingParams
 from grail.protocol.episode import Call, Episode, Group, Tokens
+from grail.protocol.errors import OutageError
 from grail.protocol.seeds import Assignment
 from grail.runtime.loop import WAKE_SECONDS, Notifier, call_soon, cancel, in_thread, running
 from grail.runtime.threads import release_cpu_workers
@@ -24,6 +26,8 @@ _BACKLOG = 64  # groups that are generated and not yet taken, beyond which the e
 _Request = TypeVar("_Request")
 _Episode = TypeVar("_Episode")
 _Result = TypeVar("_Result")
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +91,15 @@ def grade_group(task: Task, prompt: Prompt, group: Group) -> Group:
     return replace(group, episodes=tuple(replace(e, reward=grade.reward) for e, grade in pairs))
 
 
+def claim_rewards(task: Task, prompt: Prompt, group: Group) -> Group:
+    """Grade a group as a miner does: if the grader fails it claims 0, since a gap costs more."""
+    try:
+        return grade_group(task, prompt, group)
+    except OutageError as error:
+        log.error("group %d claims no reward: %s", group.number, error)
+        return replace(group, episodes=tuple(replace(e, reward=0.0) for e in group.episodes))
+
+
 def schedule(
     engine: Engine,
     requests: Iterable[_Request],
@@ -101,7 +114,6 @@ def schedule(
     raised after the groups that were already generated. Once `is_over`, which is asked on the
     caller's thread, or once this iterator is closed, all that is unfinished is cancelled.
     """
-    release_cpu_workers()  # the embedded engine computes on a thread of its own
     scheduler = _Scheduler(engine, requests, start, finish)
     release_cpu_workers()  # the embedded engine computes on a thread of its own
     with running(scheduler.run()) as ended:

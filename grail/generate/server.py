@@ -56,7 +56,7 @@ class ServedModel:
         return cls(folder, config, context_length or config["max_position_embeddings"], version)
 
 
-class Calls:
+class CancelScope:
     """Waits that can be dropped together, each of which then raises `OutageError`."""
 
     def __init__(self) -> None:
@@ -68,7 +68,7 @@ class Calls:
 
     @asynccontextmanager
     async def including(self) -> AsyncIterator[None]:
-        """Count the block among these calls."""
+        """Count the block among these waits."""
         timeout = asyncio.timeout(None)
         try:
             async with timeout:
@@ -80,7 +80,7 @@ class Calls:
             self._open.discard(timeout)
 
     def drop(self, why: str) -> None:
-        """Interrupt every call that is under way."""
+        """Interrupt every wait that is under way."""
         self._why = why
         for timeout in self._open:
             if not timeout.expired():
@@ -169,7 +169,7 @@ class Server:
         self.epoch = 0  # counts repairs, so that a late report of an old fault is ignored
         self.heard = 0.0  # when it last gave tokens
         self._api, self._process, self._changed = api, process, changed
-        self._calls = Calls()
+        self._requests = CancelScope()
         self._wanted: ServedModel | None = None
         self._launched: ServedModel | None = None
         self._closed = self._is_suspect = False
@@ -177,7 +177,7 @@ class Server:
 
     @property
     def in_flight(self) -> int:
-        return len(self._calls)
+        return len(self._requests)
 
     def want(self, model: ServedModel) -> None:
         """Start bringing the server to these weights."""
@@ -186,11 +186,8 @@ class Server:
 
     async def complete(self, request: Request) -> Response:
         """Send one request, which `watch` drops if the server hangs."""
-        try:
-            async with self._calls.including():
-                return await self._api.complete(request)
-        finally:
-            self._changed.notify()
+        async with self._requests.including():
+            return await self._api.complete(request)
 
     def suspect(self, epoch: int, why: object) -> None:
         """Take the server out of use until it has been checked, unless it was since `epoch`."""
@@ -212,7 +209,7 @@ class Server:
                     except GrailError as error:
                         if epoch == self.epoch:
                             self.suspect(epoch, error)
-                            self._calls.drop(str(error))  # its completions go elsewhere
+                            self._requests.drop(str(error))  # its completions go elsewhere
         finally:
             if was_asked and self.heard < began:
                 self.suspect(self.epoch, "no completion has ended in this window")

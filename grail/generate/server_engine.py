@@ -10,7 +10,7 @@ import numpy as np
 
 from grail.generate.endpoint import UnavailableError
 from grail.generate.engine import EngineError, SamplingParams
-from grail.generate.server import Calls, ServedModel, Server, ServerProcess, silence
+from grail.generate.server import CancelScope, ServedModel, Server, ServerProcess, silence
 from grail.generate.server_api import Api, Request, Response
 from grail.protocol.episode import Tokens
 from grail.protocol.errors import OutageError, ProtocolViolationError
@@ -35,7 +35,8 @@ class ServerEngine:
         self._room = max_running * (1 + _QUEUED_SHARE)
         self._model: ServedModel | None = None
         self._route: tuple[bytes, Server] | None = None  # the last prompt, and where it went
-        self._callers = Calls()
+        self._callers = CancelScope()
+        self._unfinished = 0  # completions, whether in flight or between two requests
         self._watches: list[asyncio.Task[None]] = []
 
     def load(self, folder: Path, context_length: int | None = None) -> None:
@@ -47,7 +48,7 @@ class ServerEngine:
         _require_known(model, ids, "a prompt")  # such an id kills SGLang
         tokens: list[int] = []
         faults, limit = 0, params.sampling.max_tokens
-        async with self._watched():
+        async with self._watched(), self._counted():
             # The noise depends on the position alone, so a cut completion goes on unchanged.
             while len(tokens) < limit and not (tokens and tokens[-1] in params.stop_ids):
                 server = await self._server_for(prompt.tobytes())
@@ -70,9 +71,7 @@ class ServerEngine:
     async def reserve(self) -> AsyncIterator[None]:
         self._loaded()
         async with self._watched():
-            await self._changed.wait_for(
-                lambda: any(s.is_ready and s.in_flight < self._room for s in self._servers)
-            )
+            await self._changed.wait_for(self._has_room)
         self._route = None  # the next group is another, even if its prompt is equal
         yield
 
@@ -101,6 +100,20 @@ class ServerEngine:
         if self._model is None:
             raise ProtocolViolationError("the engine was asked to generate before any load")
         return self._model
+
+    def _has_room(self) -> bool:
+        """A completion that was aborted or refused still takes room, on whichever server."""
+        paused = self._unfinished - sum(server.in_flight for server in self._servers)
+        return any(s.is_ready and s.in_flight + paused < self._room for s in self._servers)
+
+    @asynccontextmanager
+    async def _counted(self) -> AsyncIterator[None]:
+        self._unfinished += 1
+        try:
+            yield
+        finally:
+            self._unfinished -= 1
+            self._changed.notify()
 
     async def _server_for(self, prompt: bytes) -> Server:
         """A whole group goes to one server, whose cache then holds its prompt."""

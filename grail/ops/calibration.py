@@ -17,7 +17,7 @@ from grail.envs.task import Task
 from grail.generate.config import EngineConfig
 from grail.generate.engine import Engine
 from grail.generate.launch import open_engine
-from grail.generate.rollouts import GroupRequest, generate_groups, grade_group
+from grail.generate.rollouts import GroupRequest, claim_rewards, generate_groups
 from grail.generate.torch_engine import TorchEngine
 from grail.miner.prover import prove, with_evidence
 from grail.model.attention import Attend
@@ -247,7 +247,7 @@ def _measure(
             requests = [replace(request, seeds=request.seeds[::-1]) for request in requests]
         # The engine ends first, since the prover shares its model and its cores.
         for request, group in list(generate_groups(engine, mined, requests)):
-            graded = grade_group(mined, request.prompt, group)
+            graded = claim_rewards(mined, request.prompt, group)
             evidence = prove(miner, verifier.proof, group.calls, assignment)
             signed = sign_group(hotkey, verifier.proof, assignment, with_evidence(graded, evidence))
             yield from _verify(verifier, assignment, signed)

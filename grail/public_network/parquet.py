@@ -130,7 +130,7 @@ class _StoredRow(BaseModel):
 
 
 @dataclass(frozen=True, eq=False)
-class Row:
+class ParquetRow:
     """An episode, and what the layout stores around it."""
 
     assignment: Assignment  # its checkpoint is the model's name
@@ -151,7 +151,7 @@ class ParquetSubmission:
 
     wallet: str
     window: str
-    rows: list[Row]
+    rows: list[ParquetRow]
 
 
 def read_parquet(path: Path) -> ParquetSubmission:
@@ -198,7 +198,7 @@ def decode_parquet(path: Path, budget: int) -> ParquetSubmission:
     try:
         file = pq.ParquetFile(path, pre_buffer=False)
         _check_layout(file, budget)
-        rows: list[Row] = []
+        rows: list[ParquetRow] = []
         decoded = 0
         for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
             decoded += batch.nbytes
@@ -240,7 +240,7 @@ def _bomb(budget: int) -> MalformedError:
     return MalformedError(f"the file inflates to over {budget:,} bytes: a decompression bomb")
 
 
-def _row(number: int, fields: dict[str, Any]) -> Row:
+def _row(number: int, fields: dict[str, Any]) -> ParquetRow:
     try:
         row = _StoredRow.model_validate(fields)
     except ValidationError as error:
@@ -252,7 +252,7 @@ def _row(number: int, fields: dict[str, Any]) -> Row:
         np.array([entry.sketch for entry in commit.commitments], "<i4").tobytes(),
     )
     call, randomness = Call(tokens[:start], tokens[start:]), _unhex(commit.beacon.randomness)
-    return Row(
+    return ParquetRow(
         # Proof v5 has no seeded draw, so any noise will do.
         Assignment(row.hotkey, row.window_start, randomness, commit.model.name, "sglang"),
         group=row.rollout_group,

@@ -12,7 +12,7 @@ from grail.protocol.episode import Group, Tokens
 from grail.protocol.policy import Sampling
 from grail.protocol.seeds import Assignment
 from grail.protocol.verdict import Breach, Findings
-from grail.public_network.parquet import PROOF, ParquetSubmission, Row
+from grail.public_network.parquet import PROOF, ParquetRow, ParquetSubmission
 from grail.verifier import Verifier, check_signature
 
 _ADVANTAGE_SLACK = 1e-3
@@ -49,7 +49,7 @@ class PublicSubmission:
 
         for rows in groups.values():
             advantages = dict(zip(rows, _check_advantages(rows), strict=True))
-            batches: dict[tuple[Assignment, bytes], list[Row]] = defaultdict(list)
+            batches: dict[tuple[Assignment, bytes], list[ParquetRow]] = defaultdict(list)
             for row in rows:
                 if fault := self._file_fault(row, len(rows), nonces) or row.fault:
                     breach = Breach(check="format", detail=fault)
@@ -68,7 +68,7 @@ class PublicSubmission:
                     )
                     yield EpisodeResult(row.group, row.slot, findings, row.episode.call.completion)
 
-    def _file_fault(self, row: Row, group_rows: int, nonces: Counter[int]) -> str | None:
+    def _file_fault(self, row: ParquetRow, group_rows: int, nonces: Counter[int]) -> str | None:
         claimed = row.assignment
         if (claimed.hotkey, str(claimed.window)) != (self.file.wallet, self.file.window):
             return "its hotkey or window is not the file's"
@@ -81,7 +81,7 @@ class PublicSubmission:
         return None
 
 
-def _check_advantages(rows: list[Row]) -> list[Breach | None]:
+def _check_advantages(rows: list[ParquetRow]) -> list[Breach | None]:
     """Require the claims to be GRPO's estimator on the claimed rewards. NaN fails."""
     rewards, claims = np.array([(row.episode.reward, row.advantage) for row in rows]).T
     with np.errstate(all="ignore"):

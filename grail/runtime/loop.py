@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from queue import SimpleQueue
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 from grail.runtime.threads import in_background
 
@@ -22,6 +23,7 @@ _UNWIND_SECONDS = 30  # for cancelled work, which must not keep the process from
 
 _Result = TypeVar("_Result")
 _starting = threading.Lock()
+_cancelled: WeakSet[asyncio.Task[Any]] = WeakSet()
 
 
 @cache
@@ -106,9 +108,11 @@ def settle(work: Callable[[], _Result], future: Future[_Result]) -> None:
 
 
 def cancel(tasks: Iterable[asyncio.Task[Any]]) -> None:
-    """Cancel tasks, but for those already unwinding, whose clean-up that would cut short."""
+    """Cancel each task once, since a second time would cut its clean-up short."""
     for task in tasks:
-        if not task.cancelling():
+        # `cancelling()` also counts a timeout inside the task, which the task outlives.
+        if task not in _cancelled:
+            _cancelled.add(task)
             task.cancel()
 
 

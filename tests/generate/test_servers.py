@@ -63,6 +63,17 @@ def test_an_aborted_request_goes_on_with_the_rest_of_its_budget(server, engine, 
         assert len(tokens) + values.get("max_new_tokens", values.get("max_tokens")) == 4 + 20
 
 
+def test_aborted_completions_keep_their_room(server, tiny, stack):
+    engine = stack(attached(server, max_running=2))
+    engine.load(tiny)
+    server.abort_after = 1
+    assert len(list(generate(engine, requests(4, 5), 6))) == 2
+    bodies = [body.get("input_ids") or body["token_ids"] for body in server.asked()]
+    in_second_group = [body[:4] != bodies[0][:4] for body in bodies]
+    # Of the first group's three, one must end before the second has room.
+    assert in_second_group.index(True) > 3
+
+
 def test_a_short_context_is_an_error_and_never_a_short_completion(server, engine):
     server.context = 6
     with pytest.raises(EngineError, match="context"):
