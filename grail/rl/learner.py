@@ -27,6 +27,7 @@ from grail.rl.losses import LOSSES, kl_to_reference, ratios
 from grail.rl.models import DDPModel, FSDPModel, ParallelModel
 from grail.rl.optimizer import InnerOptimizer, OuterOptimizer, learning_rate
 from grail.rl.packing import MicroBatch, balance, pack
+from grail.rl.state import DamagedSaveError
 
 Advantages = Sequence[Sequence[float]]  # by group and episode
 
@@ -175,7 +176,7 @@ class Learner:
             with warnings.catch_warnings(action="ignore"):
                 state_dict_loader.load(state, checkpoint_id=folder, no_dist=self._world.size == 1)
         except CheckpointException as error:
-            raise ConfigError(
+            raise DamagedSaveError(
                 f"cannot resume from {folder}: {_first_cause(error)}. Move it away to go without"
             ) from None
         torch.set_rng_state(state["rng"])

@@ -1,6 +1,11 @@
-"""What a trainer saves: the ranks' tensors, and all else in one JSON file, of format 1."""
+"""What a trainer saves: the ranks' tensors, and all else in one JSON file, of format 1.
 
+A second JSON file has the checksums. The first release wrote none, and its saves go unchecked.
+"""
+
+import logging
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -15,11 +20,24 @@ from grail.protocol.errors import ConfigError
 from grail.protocol.schema import Record, describe
 from grail.rl.buffer import BufferedGroup, ReplayBuffer, sampling_logprobs
 from grail.rl.config import Strategy
+from grail.runtime.checksums import checksums, damaged_files
 
 _PROGRESS_FILE = "progress.json"
-_SAVE = "save-"
+_CHECKSUMS_FILE = "checksums.json"
+_SAVE = re.compile(r"save-([0-9]{8})")
 _STORED_ROLES = {ASSISTANT: "solver"}
 _ROLES = {stored: role for role, stored in _STORED_ROLES.items()}
+
+log = logging.getLogger(__name__)
+
+
+class DamagedSaveError(ConfigError):
+    """A save is not as it was written."""
+
+
+class _Checksums(Record):
+    format: Literal[1] = 1
+    files: dict[str, str]
 
 
 class _StoredGroup(Record):
@@ -83,37 +101,70 @@ class Progress(BaseModel):
 
 
 def newest_save(root: Path) -> tuple[Path, Progress] | None:
-    """Return the folder and the progress of the newest save under `root`, if there is one."""
-    folder = max(root.glob(f"{_SAVE}*"), default=None)
-    if folder is None:
-        return None
-    try:
-        return folder, Progress.model_validate_json((folder / _PROGRESS_FILE).read_bytes())
-    except (OSError, ValidationError) as error:
-        why = describe(error) if isinstance(error, ValidationError) else error.strerror
-        raise ConfigError(
-            f"cannot resume from {folder} ({why}): upgrade grail, or move it away to go without"
-        ) from None
+    """Return the folder and the progress of the newest whole save under `root`, if it has saves."""
+    saves = _saves(root)
+    for folder in reversed(saves.values()):
+        try:
+            return folder, _read(folder)
+        except DamagedSaveError as error:
+            log.warning("%s is damaged, and is passed over: %s", folder, error)
+    if saves:
+        raise DamagedSaveError(f"no save in {root} is whole: move them away to go without")
+    return None
 
 
-def save(root: Path, progress: Progress, write_tensors: Callable[[Path], None]) -> Path:
-    """Write a save under `root`, and return its folder. The last stays until this one is whole."""
+def save(
+    root: Path, progress: Progress, write_tensors: Callable[[Path], None], keep: Path | None = None
+) -> Path:
+    """Write a save under `root`, and return its folder.
+
+    One other stays: `keep`, which is known to be whole, or else the newest.
+    """
     root.mkdir(parents=True, exist_ok=True)
+    older = _saves(root)
+    number = max(older, default=-1) + 1
+    keep = keep if keep in older.values() else older.get(number - 1)
     for leftover in root.glob(".draft-*"):
         shutil.rmtree(leftover)
-    older = sorted(root.glob(f"{_SAVE}*"))
-    number = int(older[-1].name.removeprefix(_SAVE)) + 1 if older else 0
+    for old in set(older.values()) - {keep}:  # moved first, so a kill leaves no half in place
+        shutil.rmtree(old.rename(root / f".draft-{old.name}"))
     with tempfile.TemporaryDirectory(prefix=".draft-", dir=root) as scratch:
         draft = Path(scratch, "new")
         write_tensors(draft)
-        with (draft / _PROGRESS_FILE).open("w", encoding="utf-8") as file:
-            file.write(progress.model_dump_json())
-            file.flush()
-            os.fsync(file.fileno())
-        folder = draft.rename(root / f"{_SAVE}{number:08}")
-        for old in older:
-            old.rename(Path(scratch, old.name))
-    return folder
+        _write(draft / _PROGRESS_FILE, progress)
+        _write(draft / _CHECKSUMS_FILE, _Checksums(files=checksums(draft)))
+        return draft.rename(root / f"save-{number:08}")
+
+
+def _saves(root: Path) -> dict[int, Path]:
+    """Return the saves by number, oldest first. Anything of another name is the operator's."""
+    named = ((_SAVE.fullmatch(path.name), path) for path in sorted(root.glob("save-*")))
+    return {int(match[1]): path for match, path in named if match and path.is_dir()}
+
+
+def _write(path: Path, record: BaseModel) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        file.write(record.model_dump_json())
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _read(folder: Path) -> Progress:
+    try:
+        if (folder / _CHECKSUMS_FILE).exists():
+            expected = _Checksums.model_validate_json((folder / _CHECKSUMS_FILE).read_bytes())
+            if damaged := damaged_files(folder, expected.files):
+                raise DamagedSaveError(f"{damaged[0]!r} does not have its checksum")
+        return Progress.model_validate_json((folder / _PROGRESS_FILE).read_bytes())
+    except OSError as error:
+        raise DamagedSaveError(error.strerror) from None
+    except ValidationError as error:
+        if error.title == Progress.__name__ and error.errors()[0]["loc"] == ("format",):
+            raise ConfigError(
+                f"cannot resume from {folder} ({describe(error)}): upgrade grail, "
+                "or move it away to go without"
+            ) from None
+        raise DamagedSaveError(describe(error)) from None
 
 
 def _encode(entry: BufferedGroup) -> _StoredEntry:

@@ -38,6 +38,8 @@ class Trainer:
     ) -> None:
         self.config, self.limits, self.events = TrainConfig.of(config), limits, events
         self.device, self._workers, self._saves = workers.device, workers, folder / "state"
+        self._found: tuple[Path, Progress] | None = None  # since checking it reads it all
+        self._whole_save: Path | None = None
 
     @property
     def synced_step(self) -> int:
@@ -67,13 +69,17 @@ class Trainer:
             )
 
     def saved(self) -> Progress | None:
-        """Return the progress of the newest save, if there is one."""
-        found = state.newest_save(self._saves)
-        return found[1] if found else None
+        """Return the progress of the newest whole save, if there are saves."""
+        self._found = state.newest_save(self._saves)
+        self._whole_save = self._found[0] if self._found else None
+        return self._found[1] if self._found else None
 
     def resume(self) -> None:
-        """After `start`, go on from the newest save. If that is the older, the weights stay."""
-        if not (found := state.newest_save(self._saves)):
+        """After `start`, go on from what `saved` finds. If that is older, the weights stay."""
+        if not self._found:
+            self.saved()
+        found, self._found = self._found, None
+        if not found:
             return
         (folder, saved), now = found, self.progress
         is_local = self.config.is_diloco or saved.strategy not in ("fsdp2", "ddp")
@@ -118,7 +124,10 @@ class Trainer:
     def save(self) -> Path:
         """Save all that `resume` needs, and return its folder."""
         with self.limits.holding("save"):
-            return state.save(self._saves, self.progress, self.learner.save)
+            self._found = None
+            saved = state.save(self._saves, self.progress, self.learner.save, self._whole_save)
+            self._whole_save = saved
+            return saved
 
     def stop(self, why: Stop) -> None:
         """Make the last save, and report the stop. If a rank has failed, raise that instead."""

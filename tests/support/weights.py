@@ -1,6 +1,7 @@
 """Safetensors files made of bit patterns, and a run of checkpoints that needs no model."""
 
 import json
+import os
 
 import numpy as np
 
@@ -77,7 +78,7 @@ class Run:
         feed = self.feed(name)
         return feed.fetch(feed.own())
 
-    def publish(self, step, block=None, keep=None, folder=None, **changes):
+    def publish(self, step, block=None, keep=None, folder=None, manifests=1000, **changes):
         """By default, in time for window 30 * (step + 1)."""
         self.ledger.advance(30 * step + 1 if block is None else block)
         parent = None
@@ -88,10 +89,25 @@ class Run:
         snapshot = Snapshot(folder, policy(**changes), step, None)
         manifest = publish_checkpoint(self.subnet, snapshot, parent).manifest
         if keep:
-            prune_checkpoints(self.store, self.feed().own(), keep)
+            prune_checkpoints(self.store, self.feed().own(), keep, manifests)
         self.ledger.advance(self.ledger.head() + 1)
         return manifest
 
     def path(self, window, name):
         [path] = self.folder.glob(f"store/*/checkpoints/{window:010}-*/{name}")
         return path
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[-2] ^= 1
+    path.write_bytes(data)
+
+
+def zero_a_block(path):
+    """Zero 4 KB in place and keep the file's times, as a failing disk does."""
+    stat = path.stat()
+    with path.open("r+b") as file:
+        file.seek(stat.st_size // 2)
+        file.write(bytes(4096))
+    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
