@@ -3,11 +3,11 @@
 import fcntl
 import logging
 import os
+import secrets
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
 from filelock import FileLock
@@ -15,6 +15,7 @@ from filelock import FileLock
 from grail.checkpoint.delta import patch
 from grail.checkpoint.manifest import (
     DELTA_FILE,
+    LOSSES,
     CheckpointManifest,
     FileEntry,
     Lineage,
@@ -23,79 +24,119 @@ from grail.checkpoint.manifest import (
 )
 from grail.checkpoint.weights import Weights
 from grail.network.store import Bucket
-from grail.protocol.errors import GrailError, MalformedError, OutageError
+from grail.protocol.errors import GrailError, MalformedError, MissingObjectError, OutageError
+from grail.runtime.checksums import checksums, damaged_files
 
 _KEEP = 4
 _PINNED = 2  # the checkpoint in use, and the one before it, which jobs may still name
 _LOCK_TIMEOUT_SECONDS = 1800
 _MAX_DELTAS = 32
+_NAME_DIGITS = 56  # of the manifest's hash. The other 8 of a folder's name are random
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Pin:
+    """A lock on a checked folder, and what its files were like then."""
+
+    descriptor: int
+    stamps: set[tuple[str, int, int, int]]
+    checksums: dict[str, str]
 
 
 class CheckpointCache:
     """Checkpoints on disk, which several nodes may share.
 
-    A folder appears under its manifest's hash only once it is checked, and never changes. A node
-    holds a shared lock on the folders that it fetched last, so no other node evicts them.
+    A folder appears only once it is checked, and never changes. No name is used twice, so engines
+    and models, which know weights by their path, read a repaired checkpoint afresh. A node holds a
+    shared lock on the folders that it fetched last, so no other node evicts them.
     """
 
     def __init__(self, root: Path) -> None:
         self._root = root / "checkpoints"
-        self._pinned: dict[Path, int] = {}  # descriptors, oldest first
+        self._pinned: dict[Path, _Pin] = {}  # oldest first
+        self._damaged: set[Path] = set()
 
     def fetch(self, lineage: Lineage, manifest: CheckpointManifest) -> Path:
         """Return the folder of the newest checkpoint of `lineage`, whose manifest this is."""
-        folder = self._root / lineage.newest.digest
         try:
-            if not self._pin(folder, manifest):
-                self._root.mkdir(parents=True, exist_ok=True)
-                with FileLock(self._root / "lock", timeout=_LOCK_TIMEOUT_SECONDS):
-                    if not self._pin(folder, manifest):  # another node may have been quicker
-                        self._build(lineage, folder, manifest.size)
-                        self._pin(folder, None)
+            if folder := self._find(lineage.newest, manifest):
+                return folder
+            self._root.mkdir(parents=True, exist_ok=True)
+            with FileLock(self._root / "lock", timeout=_LOCK_TIMEOUT_SECONDS):
+                # Another node may have been quicker.
+                return self._find(lineage.newest, manifest) or self._build(lineage, manifest.size)
         except OSError as error:
             raise OutageError(f"the checkpoint cache in {self._root} failed: {error}") from error
-        return folder
+
+    def prove(self, folder: Path, manifest: CheckpointManifest) -> bool:
+        """Return whether a fetched folder is still whole. If not, `fetch` replaces it."""
+        if pin := self._pinned.get(folder):
+            is_whole = not damaged_files(folder, pin.checksums) and _stamps(folder) == pin.stamps
+        else:
+            is_whole = manifest.describes(folder)
+        if not is_whole:
+            self._distrust(folder)
+        return folder not in self._damaged
 
     def close(self) -> None:
         """Let other nodes evict the folders that this one holds."""
         while self._pinned:
-            os.close(self._pinned.popitem()[1])
+            os.close(self._pinned.popitem()[1].descriptor)
+
+    def _copies(self, link: Link) -> list[Path]:
+        return sorted(self._root.glob(link.digest[:_NAME_DIGITS] + "*"))
+
+    def _find(self, link: Link, manifest: CheckpointManifest) -> Path | None:
+        """Return a whole copy, pinned. One that we hold is not read again, unless by `prove`."""
+        for folder in self._copies(link):
+            if folder not in self._damaged:
+                if self._pin(folder, manifest):
+                    return folder
+                self._distrust(folder)
+        return None
+
+    def _distrust(self, folder: Path) -> None:
+        log.warning("the cached checkpoint %s is damaged or gone: it is fetched again", folder)
+        self._damaged.add(folder)
 
     def _pin(self, folder: Path, check: CheckpointManifest | None) -> bool:
-        """Lock a folder against eviction. Return False if it is absent, or fails `check`."""
-        descriptor = self._pinned.pop(folder, None)
-        if descriptor is not None and not folder.is_dir():
-            os.close(descriptor)
-            descriptor = None
-        if descriptor is None:
-            try:
+        """Lock a folder against eviction. Return False if it has changed, or fails `check`."""
+        if pin := self._pinned.pop(folder, None):
+            if _stamps(folder) != pin.stamps:
+                os.close(pin.descriptor)
+                return False
+        else:
+            with ExitStack() as undo:
                 descriptor = os.open(folder, os.O_RDONLY)
-            except FileNotFoundError:
-                return False
-            fcntl.flock(descriptor, fcntl.LOCK_SH)
-            if check and not _is_intact(folder, check):
-                os.close(descriptor)
-                return False
-        self._pinned[folder] = descriptor
+                undo.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_SH)
+                stamps = _stamps(folder)  # first, so that any later write shows
+                if check and not check.describes(folder):
+                    return False
+                pin = _Pin(descriptor, stamps, checksums(folder))
+                undo.pop_all()
+        self._pinned[folder] = pin
         if len(self._pinned) > _PINNED:
-            os.close(self._pinned.pop(next(iter(self._pinned))))
+            os.close(self._pinned.pop(next(iter(self._pinned))).descriptor)
         os.utime(folder)
         return True
 
-    def _build(self, lineage: Lineage, folder: Path, size: int) -> None:
+    def _build(self, lineage: Lineage, size: int) -> Path:
         def held(link: Link) -> Path | None:
-            return path if (path := self._root / link.digest).is_dir() else None
+            return next((path for path in self._copies(link) if path not in self._damaged), None)
 
-        if folder.exists():
-            log.warning("the cached checkpoint %s is damaged: fetching it again", folder)
-            self._discard(folder)
+        for damaged in self._copies(lineage.newest):
+            self._discard(damaged)
         self._evict(size)
+        folder = self._root / (lineage.newest.digest[:_NAME_DIGITS] + secrets.token_hex(4))
         try:
             _assemble(lineage, held, self._root / "scratch").rename(folder)
         finally:
             shutil.rmtree(self._root / "scratch", ignore_errors=True)
+        self._pin(folder, None)
+        return folder
 
     def _evict(self, size: int) -> None:
         """Make room for one more, by dropping the least recently used that nobody holds."""
@@ -118,15 +159,13 @@ class CheckpointCache:
         shutil.rmtree(folder.rename(scratch))  # moved first, so a kill leaves no half in place
 
 
-def _is_intact(folder: Path, manifest: CheckpointManifest) -> bool:
-    """Check a cached folder for accidental damage, for which the weights' fast hash will do."""
+def _stamps(folder: Path) -> set[tuple[str, int, int, int]]:
+    """Return what changes when a file is written, replaced or deleted."""
     try:
-        small = (name for name in manifest.files if not name.endswith(".safetensors"))
-        if any(FileEntry.of(folder / name) != manifest.files[name] for name in small):
-            return False
-        return Weights.open(folder).hash() == manifest.weights_hash
-    except (GrailError, OSError):
-        return False
+        stats = ((path.name, path.stat()) for path in folder.iterdir())
+        return {(name, stat.st_ino, stat.st_size, stat.st_mtime_ns) for name, stat in stats}
+    except OSError:
+        return set()
 
 
 @dataclass(frozen=True)
@@ -145,7 +184,7 @@ class _Plan:
 
 def _assemble(lineage: Lineage, held: Callable[[Link], Path | None], scratch: Path) -> Path:
     """Build and check the newest checkpoint of `lineage`, in a folder under `scratch`."""
-    failure: GrailError = OutageError("no anchor that the checkpoint rests on is published")
+    failures: list[GrailError] = []
     for plan in _plans(lineage, held):
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir()
@@ -155,23 +194,29 @@ def _assemble(lineage: Lineage, held: Callable[[Link], Path | None], scratch: Pa
             log.warning(
                 "cannot build on the checkpoint of window %d: %s", plan.start.link.window, error
             )
-            failure = error
-    raise failure
+            failures.append(error)
+    failures.reverse()
+    failures.append(MissingObjectError("no anchor that the checkpoint rests on is published"))
+    # An outage first: while one plan may yet work, the checkpoint is not lost.
+    outages = (e for e in failures if isinstance(e, OutageError) and not isinstance(e, LOSSES))
+    raise next(outages, failures[0])
 
 
 def _plans(lineage: Lineage, held: Callable[[Link], Path | None]) -> Iterator[_Plan]:
     """Yield the plans, cheapest first, reading older manifests only as they are needed."""
     waiting: list[_Plan] = []
     deltas: tuple[Published, ...] = ()
+    link = lineage.newest
     try:
-        for published in islice(lineage, _MAX_DELTAS + 1):
+        while len(deltas) <= _MAX_DELTAS:
+            published = lineage.read(link)
             if deltas and (folder := held(published.link)):
                 waiting.append(_Plan(published, folder, deltas))
             if published.manifest.is_anchor:
                 waiting.append(_Plan(published, None, deltas))
-            if published.manifest.delta is None:
+            if published.manifest.delta is None or published.manifest.parent is None:
                 break
-            deltas = (published, *deltas)
+            deltas, link = (published, *deltas), published.manifest.parent
             further = _Plan(published, Path(), deltas).cost  # the least that older starts can cost
             waiting.sort(key=lambda plan: plan.cost)
             while waiting and waiting[0].cost <= further:
@@ -201,7 +246,7 @@ def _carry_out(plan: _Plan, bucket: Bucket, scratch: Path) -> Path:
         folder = patched
 
     manifest = (plan.deltas[-1] if plan.deltas else plan.start).manifest
-    if plan.deltas and (not folder.is_dir() or FileEntry.of_folder(folder) != manifest.files):
+    if plan.deltas and not manifest.describes(folder):
         raise MalformedError("the patched files do not have their manifest's hashes")
     if Weights.open(folder).hash() != manifest.weights_hash:
         raise MalformedError("the weights do not have their manifest's hash")

@@ -48,9 +48,9 @@ class CheckpointFeed:
 
     def as_of(self, block: int) -> Lineage:
         """Return the lineage that the trainer had announced at a block, once that is final."""
-        records = self._subnet.commitments(block)
+        self._subnet.chain.wait_for(block)
         trainer = self._trainer or self._subnet.chain.metagraph(block).owner_hotkey
-        return self.announced(trainer, records.get(trainer))
+        return self.announced(trainer, self._subnet.commitment(trainer, block))
 
     def own(self) -> Lineage:
         """Return the lineage that this node's hotkey announced last, finalized or not."""
@@ -62,19 +62,44 @@ class CheckpointFeed:
             raise NoCheckpointError(f"trainer {trainer} has announced no checkpoint")
         return Lineage(self._subnet.store.open(record.credentials), trainer, Link.of(record.seal))
 
-    def fetch(self, lineage: Lineage) -> Checkpoint:
-        """Fetch a lineage's newest checkpoint, checking its hash, signature and every file."""
-        newest = next(iter(lineage))
+    def fetch(self, lineage: Lineage, newest: Published | None = None) -> Checkpoint:
+        """Fetch a lineage's newest checkpoint, checking its hash, signature and every file.
+
+        `newest` is its manifest, for a caller that has read it already.
+        """
+        newest = newest or lineage.read(lineage.newest)
         manifest = newest.manifest
-        if manifest.preset != self._subnet.constants.preset:
-            raise MalformedError(f"the checkpoint is for a {manifest.preset} network")
+        self.require_preset(manifest)
         folder = self._cache.fetch(lineage, manifest)
         return Checkpoint(newest.link, manifest, newest.signed_manifest, folder)
+
+    def require_preset(self, manifest: CheckpointManifest) -> None:
+        """Raise `MalformedError` if a checkpoint is for another kind of network than ours."""
+        if manifest.preset != self._subnet.constants.preset:
+            raise MalformedError(f"the checkpoint is for a {manifest.preset} network")
+
+    def prove(self, checkpoint: Checkpoint) -> bool:
+        """Read a fetched checkpoint's files, and return whether they have stayed its manifest's.
+
+        If not, the next fetch discards them, and gives another folder. Any thread may call it.
+        """
+        return self._cache.prove(checkpoint.folder, checkpoint.manifest)
 
 
 def published_for(lineage: Lineage, window: int) -> Published:
     """Return the newest checkpoint that was published for this window or an earlier one."""
-    for published in lineage:
-        if published.link.window <= window:
+    expected: Link | None = lineage.newest
+    for published in lineage.surviving():
+        if published.link.window == window or (
+            published.link.window < window and published.link == expected
+        ):
             return published
+        if published.link.window < window:
+            break  # the one that was asked for may lie in the gap
+        expected = published.manifest.parent
+    if expected:
+        raise ConfigError(
+            f"the checkpoint of window {window} is no longer in the trainer's bucket: "
+            "choose one from grail checkpoint list"
+        )
     raise ConfigError(f"no checkpoint is as old as window {window}: see grail checkpoint list")

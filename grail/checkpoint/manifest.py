@@ -1,7 +1,10 @@
 """A checkpoint's manifest, where its objects are kept, and the lineage that links them."""
 
 import hashlib
+import logging
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal, Self
@@ -9,10 +12,11 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import BaseModel, Field, field_validator, model_validator
 
 from grail.model.files import CONFIG_FILE, is_model_file
-from grail.network.signed import Document
+from grail.network.signed import Document, Envelope
 from grail.network.store import Bucket
 from grail.protocol.commitment import Seal, SealKind
 from grail.protocol.constants import Preset
+from grail.protocol.errors import MalformedError, MissingObjectError
 from grail.protocol.policy import Policy
 from grail.protocol.revision import revision_for
 from grail.protocol.schema import Count, Digest, Record, parse_json
@@ -20,6 +24,12 @@ from grail.protocol.schema import Count, Digest, Record, parse_json
 PREFIX = "checkpoints/"
 MANIFEST_FILE = "manifest.json"
 DELTA_FILE = "delta.bin"
+# What a missing or a damaged object raises. Unlike an outage, neither passes.
+LOSSES = (MissingObjectError, MalformedError)
+
+_KEY = re.compile(rf"{PREFIX}([0-9]{{10}})-[0-9a-f]{{16}}/")
+
+log = logging.getLogger(__name__)
 
 
 class FileEntry(Record):
@@ -130,6 +140,13 @@ class CheckpointManifest(Document):
         """The bytes that a node which holds the parent must fetch."""
         return self.delta.size if self.delta else self.size
 
+    def describes(self, folder: Path) -> bool:
+        """Return whether a folder holds exactly this checkpoint's files."""
+        try:
+            return FileEntry.of_folder(folder) == self.files
+        except OSError:
+            return False
+
 
 @dataclass(frozen=True)
 class Published:
@@ -144,7 +161,8 @@ class Published:
 class Lineage:
     """A trainer's chain of checkpoints. Iterating reads their manifests, newest first.
 
-    Each manifest names its parent's hash, so one announcement vouches for all before it.
+    Each manifest names its parent's hash, so one announcement vouches for all before it. The
+    newest must be readable. Older ones may be lost or pruned, and are then passed over.
     """
 
     bucket: Bucket
@@ -152,13 +170,48 @@ class Lineage:
     newest: Link
 
     def __iter__(self) -> Iterator[Published]:
+        yield (newest := self.read(self.newest))
+        if newest.manifest.parent:
+            yield from self.back_to(newest.manifest.parent).surviving()
+
+    def read(self, link: Link) -> Published:
+        """Read one manifest, and check its hash and signature."""
+        data = self.bucket.read(link.prefix + MANIFEST_FILE, CheckpointManifest.MAX_BYTES)
+        manifest = CheckpointManifest.open(data, self.trainer, link.window, link.digest)
+        return Published(link, manifest, data)
+
+    def surviving(self) -> Iterator[Published]:
+        """Yield the manifests that can be read, newest first, even if the newest cannot.
+
+        After a gap, only the trainer's signature vouches for them.
+        """
         link: Link | None = self.newest
+        stored: dict[str, int] | None = None
         while link:
-            data = self.bucket.read(link.prefix + MANIFEST_FILE, CheckpointManifest.MAX_BYTES)
-            manifest = CheckpointManifest.open(data, self.trainer, link.window, link.digest)
-            yield Published(link, manifest, data)
-            link = manifest.parent
+            try:
+                published = self.read(link)
+            except LOSSES as error:
+                log.info("the lineage has a gap at window %d: %s", link.window, error)
+                stored = stored_windows(self.bucket) if stored is None else stored
+                link = self._before(link.window, stored)
+            else:
+                yield published
+                link = published.manifest.parent
 
     def back_to(self, link: Link) -> "Lineage":
         """Return the lineage that ends at an earlier checkpoint."""
         return Lineage(self.bucket, self.trainer, link)
+
+    def _before(self, window: int, stored: dict[str, int]) -> Link | None:
+        for key, older in reversed(stored.items()):
+            if older < window and key.endswith(f"/{MANIFEST_FILE}"):
+                with suppress(*LOSSES):
+                    data = self.bucket.read(key, CheckpointManifest.MAX_BYTES)
+                    CheckpointManifest.open(data, self.trainer, older)
+                    return Link(window=older, digest=Envelope.decode(data).digest)
+        return None
+
+
+def stored_windows(bucket: Bucket) -> dict[str, int]:
+    """Return the window of each checkpoint's object in a bucket, by key, oldest first."""
+    return {key: int(match[1]) for key in bucket.keys(PREFIX) if (match := _KEY.match(key))}

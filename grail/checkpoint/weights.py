@@ -11,7 +11,7 @@ import xxhash
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field, RootModel
 
-from grail.model.files import is_model_file, weight_files
+from grail.model.files import WEIGHTS_FILE, is_model_file, read_json, weight_files
 from grail.protocol.errors import ConfigError, MalformedError
 from grail.protocol.schema import Count, parse_json
 
@@ -20,6 +20,8 @@ Bytes = NDArray[np.uint8]
 MAX_HEADER_BYTES = 16 << 20
 WEIGHTS_NAME = re.compile(r"\w[\w.-]{0,200}\.safetensors", re.ASCII)
 
+_NUMBERED_SHARD = re.compile(r"(.+)-(\d+)-of-(\d+)\.safetensors")
+_INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
 _WIDTHS = {"16": 2, "32": 4, "64": 8}
 
 
@@ -59,6 +61,22 @@ def parse_header(header: bytes, what: str) -> dict[str, TensorInfo]:
     return entries
 
 
+def _require_all_shards(folder: Path, names: list[str]) -> None:
+    """Refuse a folder that lacks a shard, by its shards' numbers or by its index."""
+    missing = []
+    shards = [match for name in names if (match := _NUMBERED_SHARD.fullmatch(name))]
+    for stem, total in sorted({(shard[1], int(shard[3])) for shard in shards}):
+        found = sum((shard[1], int(shard[3])) == (stem, total) for shard in shards)
+        if found < total:
+            missing.append(f"{total - found} of its {total} shards")
+    if names and WEIGHTS_FILE not in names and (folder / _INDEX_FILE).is_file():
+        listed = read_json(folder / _INDEX_FILE).get("weight_map")
+        if isinstance(listed, dict):
+            missing += sorted(set(map(str, listed.values())).difference(names))
+    if missing:
+        raise MalformedError(f"{folder} lacks {missing[-1]:.200}: copy the whole model")
+
+
 def map_file(path: Path) -> Bytes:
     """Map a file into memory, for as long as any view of it lasts."""
     with path.open("rb") as file:
@@ -92,6 +110,7 @@ class Weights:
         if path.is_dir():
             named = (file for file in path.iterdir() if WEIGHTS_NAME.fullmatch(file.name))
             files = weight_files(path) or sorted(named)
+            _require_all_shards(path, [file.name for file in files])
         if not files or not path.exists():
             raise ConfigError(f"{path} is neither a safetensors file nor a folder that holds one")
         headers, tensors = {}, {}

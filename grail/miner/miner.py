@@ -15,7 +15,7 @@ from typing import NoReturn
 from grail.checkpoint.feed import Checkpoint, CheckpointFeed
 from grail.envs.task import Task
 from grail.generate.engine import Engine, EngineError
-from grail.generate.rollouts import GroupRequest, grade_group, play, schedule
+from grail.generate.rollouts import GroupRequest, claim_rewards, play, schedule
 from grail.miner.pace import ChainClock, Pace
 from grail.miner.probe import probe
 from grail.miner.prover import ProofJob, with_evidence
@@ -104,7 +104,8 @@ class Miner:
                     tokens += sum(episode.sampled_tokens for episode in group.episodes)
         except GrailError as error:
             log.error("window %d ends early: %s", window, error)
-            fatal = None if isinstance(error, OutageError) else error
+            is_passing = isinstance(error, OutageError) or not self.feed.prove(context.checkpoint)
+            fatal = None if is_passing else error
         except BaseException as error:  # a signal, or a device that failed
             if not self.pace.is_past(window + self.subnet.constants.window_blocks // 2):
                 raise  # a restart can still do better than this much
@@ -119,6 +120,8 @@ class Miner:
             self._sealing = in_background(partial(self.seal, context, writer))
         elif groups:
             self.seal(context, writer)
+        else:
+            self.feed.prove(context.checkpoint)  # if that is why, the next window fetches it again
         if fatal:
             raise fatal
 
@@ -127,8 +130,13 @@ class Miner:
         if self._prefetch:  # the feed serves one thread at a time
             self._prefetch.result()
         checkpoint = self.feed.for_window(window)
-        task = Task.open(checkpoint.manifest.policy, checkpoint.folder)
-        self._load(checkpoint, task)
+        try:
+            task = Task.open(checkpoint.manifest.policy, checkpoint.folder)
+            self._load(checkpoint, task)
+        except (GrailError, OSError):
+            if self.feed.prove(checkpoint):
+                raise
+            raise OutageError("the cached checkpoint was damaged") from None
         return WindowContext(window, self.subnet.window_randomness(window), checkpoint, task)
 
     def assignment(self, context: WindowContext) -> Assignment:
@@ -178,7 +186,7 @@ class Miner:
 
             group = Group(number, tuple(await asyncio.gather(*map(batched, range(len(playing))))))
             batcher.flush()
-            graded = await in_thread(partial(_grade, context.task, request, group))
+            graded = await in_thread(partial(claim_rewards, context.task, request.prompt, group))
             results = await batcher.results()
         # Only a warning: dropping the group would forfeit the credit of all that follow it.
         if breaches := [result.breach for result in results if result.breach]:
@@ -196,11 +204,14 @@ class Miner:
         return SubmissionWriter(self.subnet.store, self.subnet.hotkey, context, self.engine.noise)
 
     def seal(self, context: WindowContext, writer: SubmissionWriter) -> None:
-        """Finish the upload, and commit its seal to the chain."""
+        """Finish the upload, and commit its seal to the chain, unless our weights were damaged."""
         window = context.window
         deadline = window + self.subnet.constants.seal_offset
+        is_whole = in_background(partial(self.feed.prove, context.checkpoint))
         try:
             seal = self.subnet.retry_until(writer.finish, deadline - 1)
+            if not is_whole.result():  # validators would fail us for 12 windows
+                raise OutageError("the cached checkpoint was damaged while it was mined on")
             # Any sooner would replace the last window's seal before validators read it.
             self.subnet.chain.wait_for(window - 1)
             block = self.subnet.retry_until(partial(self.subnet.commit, seal), deadline - 1)
@@ -267,12 +278,3 @@ class Miner:
 
     def _stop_block(self, window: int) -> int:
         return window + self.subnet.constants.seal_offset - self.safety_blocks
-
-
-def _grade(task: Task, request: GroupRequest, group: Group) -> Group:
-    """If our grader fails, a claim of 0 risks this group alone. A gap would cost all after it."""
-    try:
-        return grade_group(task, request.prompt, group)
-    except OutageError as error:
-        log.error("group %d claims no reward: %s", group.number, error)
-        return replace(group, episodes=tuple(replace(e, reward=0.0) for e in group.episodes))

@@ -6,15 +6,16 @@ from pathlib import Path
 from grail.checkpoint.delta import diff, patch
 from grail.checkpoint.feed import Checkpoint, CheckpointFeed, published_for
 from grail.checkpoint.manifest import CheckpointManifest, Lineage
-from grail.checkpoint.publish import Parent, Snapshot, publish_checkpoint
+from grail.checkpoint.publish import Snapshot, publish_checkpoint
 from grail.network.subnet import Subnet
-from grail.protocol.errors import ConfigError, MissingObjectError
+from grail.protocol.errors import ConfigError, MissingObjectError, OutageError
 from grail.public_network.checkpoints import DELTA_MAGIC, patch_public
+from grail.runtime.checksums import checksums
 from grail.runtime.files import staged
 
 
 def list_published(lineage: Lineage) -> list[dict[str, object]]:
-    """Describe each checkpoint, oldest first."""
+    """Describe each checkpoint whose manifest is in the bucket, oldest first."""
     return [
         {
             "window": published.link.window,
@@ -24,7 +25,7 @@ def list_published(lineage: Lineage) -> list[dict[str, object]]:
             "run": published.manifest.policy.run_id,
             "weights_hash": published.manifest.weights_hash,
         }
-        for published in reversed(list(lineage))
+        for published in reversed(list(lineage.surviving()))
     ]
 
 
@@ -50,19 +51,20 @@ def export(checkpoint: Checkpoint, target: Path) -> None:
 def rollback(subnet: Subnet, feed: CheckpointFeed, window: int) -> CheckpointManifest:
     """Publish an earlier checkpoint again, as the newest. History is added to, never rewritten."""
     lineage = feed.own()
-    newest, earlier = next(iter(lineage)), fetch_window(feed, lineage, window)
+    earlier = fetch_window(feed, lineage, window)
+    newest = next(lineage.surviving())
     manifest = earlier.manifest
     if manifest.policy.run_id != newest.manifest.policy.run_id:
         raise ConfigError(
             f"window {window} is of an earlier run: start a new one from it, "
             f"with grail train --from-window {window}"
         )
+    through, folder = newest.manifest.trained_through, earlier.folder
+    snapshot = Snapshot(folder, manifest.policy, manifest.step, through, checksums(folder))
+    if not feed.prove(earlier):
+        raise OutageError(f"{folder} was damaged meanwhile: run the command again")
     # In full: the newest checkpoint may be the very thing that is broken.
-    parent = Parent(newest.link, newest.manifest, folder=None)
-    snapshot = Snapshot(
-        earlier.folder, manifest.policy, manifest.step, newest.manifest.trained_through
-    )
-    return publish_checkpoint(subnet, snapshot, parent).manifest
+    return publish_checkpoint(subnet, snapshot, lineage.newest).manifest
 
 
 def write_delta(base: Path, new: Path, output: Path) -> None:

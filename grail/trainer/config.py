@@ -66,3 +66,6 @@ class RunConfig(PolicyConfig):
     trainer_keep_checkpoints: int = setting(
         16, "The newest checkpoints that stay [fetchable](checkpoints.md#retention)", ge=4
     )
+    trainer_keep_manifests: int = setting(
+        1000, "The newest checkpoints that stay [listed](checkpoints.md#retention)", ge=1
+    )

@@ -1,26 +1,28 @@
 """The trainer node: it learns from miners' groups, and publishes checkpoints."""
 
 import logging
-import shutil
-from dataclasses import replace
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from grail.checkpoint.feed import Checkpoint, CheckpointFeed, published_for
+from grail.checkpoint.feed import CheckpointFeed, published_for
 from grail.checkpoint.publish import Parent, announced_link
 from grail.model.device import DeviceConfig
 from grail.model.files import resolve_model
 from grail.network.subnet import Subnet
 from grail.protocol.errors import ConfigError, GrailError, OutageError, SetUpError
+from grail.rl.buffer import ReplayBuffer
 from grail.rl.config import TrainConfig
 from grail.rl.limits import Limits, Stop
+from grail.rl.state import DamagedSaveError
 from grail.rl.trainer import Trainer
 from grail.rl.workers import open_workers
-from grail.runtime.files import staged
 from grail.telemetry.events import Events
 from grail.telemetry.logs import now_working_on
 from grail.trainer.collector import Collected, Collector
+from grail.trainer.policy_changes import log_changes
 from grail.trainer.publisher import Publisher
+from grail.trainer.recovery import Recovery, kept_copy
 from grail.trainer.run import Run
 
 _POLL_SECONDS = 1
@@ -59,17 +61,14 @@ def run_trainer(
 class TrainerNode:
     """Feeds a trainer each window's verified groups, and publishes its weights."""
 
-    _offered: int | None  # the step whose weights the publisher has
-
     def __init__(
         self, subnet: Subnet, feed: CheckpointFeed, run: Run, trainer: Trainer, state_dir: Path
     ) -> None:
         self._subnet, self._feed, self._run, self.trainer = subnet, feed, run, trainer
-        self._state_dir = state_dir
-        self._collector = Collector(subnet, feed, run, trainer)
-        keep = run.config.trainer_keep_checkpoints
-        self.publisher = Publisher(subnet, feed, state_dir / "outgoing", keep, trainer.events)
+        self._state_dir, self._outgoing = state_dir, state_dir / "outgoing"
+        self.publisher = Publisher(subnet, feed, self._outgoing, run.config, trainer.events)
         self._start(may_resume=True)
+        self._collector = Collector(subnet, feed, self._run, trainer)
 
     def run(self) -> None:
         """Train on window after window, until a limit or a signal."""
@@ -80,8 +79,7 @@ class TrainerNode:
         now_working_on(window)
         constants, chain, trainer = self._subnet.constants, self._subnet.chain, self.trainer
         sealed = window + constants.seal_offset
-        while chain.head() < sealed and not self.publisher.wait(_POLL_SECONDS):
-            pass  # with nothing to train on yet, the upload is our work
+        self.await_publisher(until=sealed)  # with nothing to train on yet, that is our work
         chain.wait_for(sealed)
         while not self._collector.ends_within(_POLL_SECONDS):
             chain.head()  # which tells the supervisor that we are alive
@@ -109,7 +107,7 @@ class TrainerNode:
         """Hand the weights that all ranks share to the publisher, unless it has them already."""
         trainer, step = self.trainer, self.trainer.synced_step
         self.publisher.wait(0)
-        if self._offered is not None and self._offered >= step:
+        if (offered := self.publisher.step) is not None and offered >= step:
             self.publisher.resume()
             return
         try:
@@ -119,14 +117,25 @@ class TrainerNode:
             if not announced_link(self._subnet):
                 raise
             log.error("cannot save the weights, and will try after the next window: %s", error)
-        else:
-            self._offered = step
+
+    def await_publisher(self, until: int | None = None) -> None:
+        """Wait for the uploads, or for block `until`. What they find lost is replaced at once."""
+
+        def ends_in_time() -> bool:
+            while until is None or self._subnet.chain.head() < until:
+                if self.publisher.wait(_POLL_SECONDS):
+                    return True
+            return False
+
+        if ends_in_time() and self.publisher.step is None:
+            self.publish()
+            ends_in_time()
 
     def _train_forever(self) -> None:
         step, last = self._subnet.constants.window_blocks, self.trainer.progress.window
         window = 0 if last is None else last + step
         self.publish()
-        self.publisher.wait()
+        self.await_publisher()
         if self.publisher.failure and not announced_link(self._subnet):
             raise self.publisher.failure  # with no checkpoint at all, nobody can work
         self.trainer.take_due_steps()
@@ -140,7 +149,7 @@ class TrainerNode:
         self.trainer.stop(why)
         if why.is_finished:
             self.publish()
-            self.publisher.wait()
+            self.await_publisher()
 
     def _freshest(self, window: int) -> int:
         """If steps take longer than windows, the newest rollouts are worth the most."""
@@ -148,46 +157,77 @@ class TrainerNode:
 
     def _start(self, may_resume: bool) -> None:
         """Continue from what our hotkey announced last, if it is of this run."""
-        newest = next(iter(self._feed.own())) if announced_link(self._subnet) else None
-        if newest and self._run.origin is None:
-            self._run = replace(self._run, announced_id=newest.manifest.policy.run_id)
-        run, trainer = self._run, self.trainer
-        last: Checkpoint | None = None
-        if newest and newest.manifest.policy.run_id == run.id:
-            last = self._feed.fetch(self._feed.own().back_to(newest.link))
-        elif newest:
-            log.warning(
-                "the origin is another than that of step %d: a new run starts", newest.manifest.step
-            )
-        source = last.folder if last else self._origin()
-        self._policy = run.policy(source, self._subnet.constants.revision)
-        self._side_files = run.side_files(source)
-        self._offered = (
-            last.manifest.step if last and last.manifest.policy == self._policy else None
-        )
+        while True:
+            recovery = self._recover()
+            try:
+                self._load(recovery, may_resume)
+                if recovery.is_whole():
+                    break
+            except (GrailError, OSError):
+                if recovery.is_whole():
+                    raise
+        self._forget_future_windows()
+        self.trainer.progress.announced = recovery.announced.digest if recovery.announced else None
+        parent = recovery.parent
+        is_current = isinstance(parent, Parent) and parent.manifest.policy == self._policy
+        self.publisher.restart_from(parent, must_replace=not is_current)
 
-        done = (last.manifest.step, last.manifest.trained_through) if last else (0, None)
-        trainer.start(run.id, source, self._reference(), *done)
-        if last and may_resume and self._save_continues(last):
-            trainer.resume()
-        elif last:
-            log.warning("going on from published step %d, with a fresh optimizer", done[0])
-        held = last.folder if last else None
-        trainer.progress.announced = newest.link.digest if newest else None
-        self.publisher.restart_from(Parent(newest.link, newest.manifest, held) if newest else None)
+    def _recover(self) -> Recovery:
+        run_id = None if self._run.origin is None else self._run.id
+        keep = self._run.config.trainer_keep_checkpoints
+        while True:
+            with self._subnet.retry_on_outage():  # which must not be taken for a loss
+                lineage = self._feed.own() if announced_link(self._subnet) else None
+                return Recovery(self._feed, lineage, self._outgoing, run_id, keep)
 
-    def _save_continues(self, last: Checkpoint) -> bool:
-        """A save does, unless there has been a rollback since: a step back in the lineage."""
-        saved, step = self.trainer.saved(), last.manifest.step
-        if saved is None or saved.run_id != self._run.id:
-            return False
-        for published in self._feed.own().back_to(last.link):
-            if published.manifest.policy.run_id != saved.run_id or published.manifest.step > step:
-                return False
-            if published.link.digest == saved.announced:
+    def _load(self, recovery: Recovery, may_resume: bool) -> None:
+        """Settle the policy, and give the trainer the best checkpoint and save that are left."""
+        best, policy = recovery.best, recovery.policy
+        if policy and recovery.is_same_run:
+            rows = best.folder if best and best.manifest.policy.envs == policy.envs else None
+            self._run = self._run.going_on(policy, rows)
+        elif policy:
+            log.warning("the origin is another than the announced run's: a new run starts")
+        source = best.folder if best else self._origin()
+        self._policy = self._run.policy(source, self._subnet.constants.revision)
+        self._side_files = self._run.side_files(source)
+        if policy:
+            log_changes(policy, self._policy)
+
+        step, window = (best.manifest.step, best.manifest.trained_through) if best else (0, None)
+        start = partial(self.trainer.start, self._run.id, source, self._reference(), step, window)
+        start()
+        if recovery.is_same_run:
+            if not isinstance(recovery.parent, Parent):
+                log.warning("the announced checkpoint is lost: the best left is step %d", step)
+            if not (may_resume and self._resume(recovery, start)):
+                log.warning("going on from step %d, with a fresh optimizer", step)
+
+    def _resume(self, recovery: Recovery, start: Callable[[], None]) -> bool:
+        """Go on from our save, if it is whole and of this lineage. `start` undoes a failed load."""
+        saved = None
+        try:
+            saved = self.trainer.saved()
+            if saved and saved.run_id == self._run.id and recovery.continues(saved):
+                self.trainer.resume()
                 return True
-            step = published.manifest.step
+        except DamagedSaveError as error:
+            log.warning("%s", error)
+            if saved:  # it had no checksums, and is half loaded
+                start()
         return False
+
+    def _forget_future_windows(self) -> None:
+        """A run that comes from a longer chain would wait until this one has caught up."""
+        progress, current = self.trainer.progress, self._subnet.current_window()
+        if progress.window is not None and progress.window > current:
+            log.warning(
+                "the run has trained through window %d, and this chain is in window %d: "
+                "its buffered groups are dropped, and it goes on from here",
+                progress.window,
+                current,
+            )
+            progress.window, progress.due, progress.buffer = None, 0, ReplayBuffer()
 
     def _reference(self) -> Path | None:
         config = self.trainer.config
@@ -195,17 +235,14 @@ class TrainerNode:
             return None
         if config.ref_model_id or isinstance(self._run.origin, str):
             return resolve_model(config.ref_model_id or str(self._run.origin))
-        kept = self._state_dir / f"reference-{self._run.id}"  # the bucket will prune it
-        if not kept.exists():
-            with staged(kept) as copy:
-                shutil.copytree(self._origin(), copy)
-        return kept
+        # The bucket will prune it.
+        return kept_copy(self._state_dir / f"reference-{self._run.id}", self._origin)
 
     def _origin(self) -> Path:
         if (origin := self._run.origin) is None:
             raise ConfigError(
-                "GRAIL_TRAIN_MODEL_MODE=latest needs an announced run, and for a KL term "
-                "GRAIL_REF_MODEL_ID: pass --model, or set that"
+                "GRAIL_TRAIN_MODEL_MODE=latest needs an announced run that can be fetched, and for "
+                "a KL term GRAIL_REF_MODEL_ID: pass --model, or set that"
             )
         if isinstance(origin, str):
             return resolve_model(origin)

@@ -35,9 +35,9 @@ def survives(action, changes_allowed):
 
 
 def check_and_recover(run, stage):
-    files = {p.link.digest: p.manifest.files for p in run.feed().own()}
+    files = {p.link.digest[:56]: p.manifest.files for p in run.feed().own()}
     for folder in run.folder.glob("*/checkpoints/" + "?" * 64):
-        assert FileEntry.of_folder(folder) == files[folder.name]
+        assert FileEntry.of_folder(folder) == files[folder.name[:56]]
     if stage == "publishing":
         assert run.newest("witness").manifest.step in (19, 20)
         run.publish(20, keep=4)

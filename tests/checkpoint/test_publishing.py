@@ -20,7 +20,7 @@ from grail.protocol.errors import (
     OutageError,
     UnknownRevisionError,
 )
-from tests.support.weights import Run, write_step
+from tests.support.weights import Run, flip_a_bit, write_step
 
 
 @pytest.fixture
@@ -43,12 +43,6 @@ def downloads(monkeypatch):
 
 def is_whole(checkpoint):
     return FileEntry.of_folder(checkpoint.folder) == checkpoint.manifest.files
-
-
-def flip_a_byte(path):
-    data = bytearray(path.read_bytes())
-    data[-2] ^= 1
-    path.write_bytes(data)
 
 
 def test_a_window_uses_what_was_announced_ten_blocks_before_it(run):
@@ -112,7 +106,7 @@ def test_any_mismatch_falls_back_to_the_anchor(run, downloads, fault):
     if fault == "missing delta":
         run.path(330, "delta.bin").unlink()
     else:
-        flip_a_byte(held if fault == "held" else run.path(330, "delta.bin"))
+        flip_a_bit(held if fault == "held" else run.path(330, "delta.bin"))
     downloads.clear()
     assert is_whole(run.newest())
     assert downloads == [(330, "delta.bin"), (330, "config.json"), (330, "model.safetensors")]
@@ -121,13 +115,13 @@ def test_any_mismatch_falls_back_to_the_anchor(run, downloads, fault):
 def test_a_bad_anchor_falls_back_to_the_one_before(run):
     for step in range(12):
         run.publish(step)
-    flip_a_byte(run.path(330, "model.safetensors"))
+    flip_a_bit(run.path(330, "model.safetensors"))
     assert is_whole(run.newest())
 
 
 def test_a_cached_folder_that_has_rotted_is_fetched_again(run):
     run.publish(0)
-    flip_a_byte(run.newest().folder / "model.safetensors")
+    flip_a_bit(run.newest().folder / "model.safetensors")
     assert is_whole(run.newest())
 
 
@@ -142,7 +136,7 @@ def test_an_overwritten_object_is_refused_and_nothing_is_cached(run, window, nam
     original = path.read_bytes()
     path.write_bytes(original.replace(b'"step":1', b'"step":2'))
     if name != "manifest.json":
-        flip_a_byte(path)
+        flip_a_bit(path)
     with pytest.raises(MalformedError, match="hash"):
         run.newest()
     assert not list(run.folder.glob("cache/checkpoints/*/*"))
@@ -156,7 +150,9 @@ def test_a_trainer_cannot_make_the_delta_and_the_anchor_differ(run, monkeypatch)
     run.newest("follower")
     other, diff = write_step(run.folder / "other", 77), publish.diff
     monkeypatch.setattr(publish, "diff", lambda base, _, target: diff(base, other, target))
+    monkeypatch.setattr(publish, "damaged_files", lambda *_: [])  # a forger skips its own check
     manifest = run.publish(10)
+    assert manifest.delta
     for node in ("follower", "newcomer"):
         assert Weights.open(run.newest(node).folder).hash() == manifest.weights_hash
 

@@ -13,20 +13,17 @@ from grail.checkpoint.weights import Weights
 from grail.envs.base import Grade
 from grail.envs.last_word import LastWord
 from grail.localnet.cheats import BestOfN
-from grail.model.language_model import LanguageModel
 from grail.ops.checkpoints import rollback
 from grail.protocol.constants import LOCAL
 from grail.protocol.errors import ConfigError
 from grail.protocol.revision import Revision
-from grail.reports import failed_miners
 from grail.rl.limits import Limits
 from grail.telemetry.events import Events
-from grail.trainer.collector import collect_groups
+from grail.trainer.collector import Collector
+from grail.trainer.intake import Intake
 from grail.trainer.run import Run
-from grail.verifier import Verifier
-from grail.window import WindowContext
 from tests.support.envs import write_answering_model
-from tests.support.models import CPU, write_tiny_model
+from tests.support.models import write_tiny_model
 from tests.support.net import Net, with_episode
 from tests.support.training import with_own_head, write_custom_data
 
@@ -37,10 +34,12 @@ def varied_rewards(monkeypatch):
     monkeypatch.setattr(LastWord, "grade", lambda _, __, text: Grade(len(text) / 100, False))
 
 
-def batch(net, window=30, size=8, estimator="grpo"):
-    context = WindowContext.open(net.owner, net.feed(net.owner), window)
-    verifier, failed = Verifier.load(LanguageModel(CPU), context), failed_miners(net.owner, window)
-    return [e.group for e in collect_groups(net.owner, context, verifier, estimator, size, failed)]
+def batch(net, window=30, size=8):
+    trainer = net.trainer.trainer
+    trainer.config = trainer.config.model_copy(update={"trainer_groups_per_step": size})
+    net.ledger.advance(window + LOCAL.seal_offset)
+    collector = Collector(net.owner, net.feed(net.owner), Run.of(net.settings), trainer)
+    return [entry.group for entry in collector.collect(window).groups]
 
 
 def prompts(groups):
@@ -184,7 +183,7 @@ def test_training_goes_on_during_an_upload_and_only_the_newest_snapshot_waits(ne
     released.set()
     net.trainer.publisher.wait()
     assert [published.manifest.step for published in net.feed(net.owner).own()] == [3, 1, 0]
-    assert len(list((net.state("trainer") / "outgoing").iterdir())) == 1
+    assert len(list((net.state("trainer") / "outgoing").glob("*/"))) == 1
 
 
 @pytest.mark.parametrize("target", ["grail.rl.learner.save_file", "shutil.copyfileobj"])
@@ -203,16 +202,16 @@ def test_the_next_window_is_verified_during_a_step(net, monkeypatch):
     for window in (30, 60):
         miner.mine(window)
     net.ledger.advance(89)
-    step = net.trainer.trainer.take_due_steps
+    step, take = net.trainer.trainer.take_due_steps, Intake.take
 
-    def noting(subnet, context, *rest):
-        groups = collect_groups(subnet, context, *rest)
-        if context.window == 60:
+    def noting(intake, *rest):
+        groups = take(intake, *rest)
+        if intake.context.window == 60:
             assert not verified.is_set()
             verified.set()
         return groups
 
-    monkeypatch.setattr("grail.trainer.collector.collect_groups", noting)
+    monkeypatch.setattr(Intake, "take", noting)
     monkeypatch.setattr(net.trainer.trainer, "take_due_steps", lambda: verified.wait(60) and step())
     net.trainer.train(30, overlap=True)
     assert verified.is_set()
@@ -263,7 +262,7 @@ def test_a_moved_model_is_the_same_run_and_foreign_keys_stop_no_pruning(net, tin
     run = Run.of(net.settings)
     assert replace(run, origin=f"{shutil.copytree(tiny, tmp_path / 'moved')}/").id == run.id
     net.owner.store.write("checkpoints/notes.txt", b"")
-    prune_checkpoints(net.owner.store, net.feed(net.owner).own(), 1)
+    prune_checkpoints(net.owner.store, net.feed(net.owner).own(), 1, 1)
     assert "checkpoints/notes.txt" in net.owner.store.keys("checkpoints/")
 
 
