@@ -1,16 +1,19 @@
 """A validator's signed account of one window, and what validators agree on."""
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
+from concurrent.futures import wait
+from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import FailFast
 
-from grail.network.chain import Neuron
 from grail.network.signed import Document
 from grail.network.store import Bucket
 from grail.network.subnet import Subnet
+from grail.protocol.commitment import Commitment
 from grail.protocol.errors import (
     MalformedError,
     MissingObjectError,
@@ -19,11 +22,12 @@ from grail.protocol.errors import (
 )
 from grail.protocol.schema import Address, Count, Digest, Record
 from grail.protocol.verdict import Breach, Outcome, Verdict
-from grail.runtime.threads import in_parallel
+from grail.runtime.threads import in_background
 
 _KEPT_WINDOWS = 240  # a day, for miners who want to know what became of their work
 _LOOKBACK_WINDOWS = 3
-_AT_ONCE = 16  # so that slow buckets do not add up
+_READ_SECONDS = 15  # for all validators' reports together
+_LEAST_STAKE = 0.001  # of all permitted stake: below it, a report is not worth its parsing
 
 log = logging.getLogger(__name__)
 
@@ -89,34 +93,73 @@ def read_report(bucket: Bucket, validator: str, window: int) -> Report:
     return Report.open(bucket.read(_key(validator, window), Report.MAX_BYTES), validator, window)
 
 
-def failed_miners(subnet: Subnet, window: int) -> set[str]:
-    """Return those whom a stake majority of reporting validators had failed before `window`."""
+@dataclass(frozen=True)
+class Consensus:
+    """What validators' recent reports say, weighed against all permitted stake.
+
+    Stake whose reports cannot be read agrees with nothing, so a few cannot speak for the rest.
+    """
+
+    reporting_stake: float  # the share of it that had a readable report
+    failed: set[str]  # by a majority
+    credit: dict[str, float]  # rollouts a window, as the mean over all stake
+    # By window, then hotkey and group: the reward that a majority found in its first audited slot.
+    rewards: dict[int, dict[tuple[str, int], float]]
+
+
+def read_consensus(subnet: Subnet, window: int) -> Consensus:
+    """Read the reports of the few windows before a sealed one."""
     block = window + subnet.constants.seal_offset
-    records = subnet.commitments(block)
-    against: Counter[str] = Counter()
-    reporting = 0
-    neurons = subnet.chain.metagraph(block).neurons.values()
-    validators = [n for n in neurons if n.validator_permit and n.hotkey in records]
+    records, neurons = subnet.commitments(block), subnet.chain.metagraph(block).neurons
+    stakes = {hotkey: neuron.stake for hotkey, neuron in neurons.items() if neuron.validator_permit}
+    total = max(1, sum(stakes.values()))
+    reads = {
+        hotkey: in_background(partial(_recent_reports, subnet, hotkey, records[hotkey], window))
+        for hotkey, stake in stakes.items()
+        if hotkey in records and stake >= _LEAST_STAKE * total
+    }
+    wait(reads.values(), _READ_SECONDS)
 
-    def gated_by(validator: Neuron) -> dict[str, int] | None:
-        bucket = subnet.store.open(records[validator.hotkey].credentials)
-        report = _latest(bucket, validator.hotkey, window, subnet.constants.window_blocks)
-        return report.gated if report else None
+    reporting, against = 0, Counter[str]()
+    credit: dict[str, float] = defaultdict(float)
+    votes = Counter[tuple[int, str, int, float]]()
+    for validator, read in reads.items():
+        if not read.done():
+            log.warning("ignoring validator %s: its reports took %d s", validator, _READ_SECONDS)
+        elif reports := read.result():
+            stake = stakes[validator]
+            reporting += stake
+            against.update(
+                {miner: stake for miner, end in reports[0].gated.items() if end > window}
+            )
+            for report in reports:
+                for hotkey, audit in {each.hotkey: each for each in report.miners}.items():
+                    earned = min(max(audit.credit or 0, 0), subnet.constants.rollout_cap)
+                    credit[hotkey] += earned * stake / total / len(reports)
+                    for verdict in {v.group: v for v in reversed(audit.verdicts)}.values():
+                        if verdict.reward is not None:
+                            reward = round(verdict.reward, 6)
+                            votes[report.window, hotkey, verdict.group, reward] += stake
 
-    for neuron, gated in zip(validators, in_parallel(gated_by, validators, _AT_ONCE), strict=True):
-        if gated is not None:
-            reporting += neuron.stake
-            against.update({miner: neuron.stake for miner, end in gated.items() if end > window})
-    return {miner for miner, stake in against.items() if 2 * stake > reporting}
+    rewards: dict[int, dict[tuple[str, int], float]] = defaultdict(dict)
+    for (audited, hotkey, group, reward), stake in votes.items():
+        if 2 * stake > total:
+            rewards[audited][hotkey, group] = reward
+    failed = {miner for miner, stake in against.items() if 2 * stake > total}
+    return Consensus(reporting / total, failed, dict(credit), dict(rewards))
 
 
-def _latest(bucket: Bucket, validator: str, before: int, step: int) -> Report | None:
+def _recent_reports(
+    subnet: Subnet, validator: str, record: Commitment, before: int
+) -> list[Report]:
+    """Return those of a validator's last reports that can be read, newest first."""
+    bucket, step = subnet.store.open(record.credentials), subnet.constants.window_blocks
+    reports = []
     for window in range(before - step, -1, -step)[:_LOOKBACK_WINDOWS]:
         try:
-            return read_report(bucket, validator, window)
+            reports.append(read_report(bucket, validator, window))
         except MissingObjectError:
             continue
         except (OutageError, MalformedError, UnknownRevisionError) as error:
-            log.warning("ignoring validator %s: %s", validator, error)
-            break
-    return None
+            log.warning("ignoring the report of %s on window %d: %s", validator, window, error)
+    return reports

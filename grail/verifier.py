@@ -33,6 +33,7 @@ class Verification:
     verdict: Verdict
     findings: Findings
     scores: Scores | None  # None if the episode failed before it reached the model
+    grade: Grade | None = None
 
 
 @dataclass(frozen=True)
@@ -59,13 +60,8 @@ class Verifier:
     ) -> list[Verification]:
         """Check these slots of a group in one scoring pass, and return a result for each."""
         proof, number = self.proof, group.number
-        prompt = self.task.assigned_prompt(assignment, number) if self.task else None
         episodes = {slot: group.episodes[slot] for slot in slots}
-        bindings = {s: proof.binding(assignment, number, s, e) for s, e in episodes.items()}
-        findings = {
-            slot: self._exact_checks(assignment.hotkey, bindings[slot], episode, prompt)
-            for slot, episode in episodes.items()
-        }
+        prompt, bindings, findings = self._examine(assignment, group, slots)
 
         def sound() -> list[int]:
             return [slot for slot in slots if not any(findings[slot].values())]
@@ -90,6 +86,25 @@ class Verifier:
             self._conclude(number, slot, findings[slot], scores.get(slot), grades.get(slot))
             for slot in slots
         ]
+
+    def check_exact(
+        self, assignment: Assignment, group: Group, slots: Sequence[int]
+    ) -> dict[int, Findings]:
+        """Run by slot just the checks that need no forward pass: signature, ids, prompt, ending."""
+        return self._examine(assignment, group, slots)[2]
+
+    def _examine(
+        self, assignment: Assignment, group: Group, slots: Sequence[int]
+    ) -> tuple[Prompt | None, dict[int, bytes], dict[int, Findings]]:
+        """Return the assigned prompt, and each slot's binding and exact findings."""
+        number, episodes = group.number, group.episodes
+        prompt = self.task.assigned_prompt(assignment, number) if self.task else None
+        bindings = {s: self.proof.binding(assignment, number, s, episodes[s]) for s in slots}
+        findings = {
+            s: self._exact_checks(assignment.hotkey, bindings[s], episodes[s], prompt)
+            for s in slots
+        }
+        return prompt, bindings, findings
 
     def _exact_checks(
         self, hotkey: str, binding: bytes, episode: Episode, prompt: Prompt | None
@@ -128,7 +143,7 @@ class Verifier:
             strained_stop=self.proof.is_strained_stop(scores) if scores else False,
             reward=grade.reward if grade else None,
         )
-        return Verification(verdict, findings, scores)
+        return Verification(verdict, findings, scores, grade)
 
 
 def check_signature(hotkey: str, message: bytes, signature: bytes) -> Breach | None:

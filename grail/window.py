@@ -38,7 +38,17 @@ class WindowContext:
 
         `datasets` are those that the caller has read from their source, as `Task.open` takes them.
         """
-        checkpoint = feed.for_window(window)
+        return cls.on(subnet, feed.for_window(window), window, datasets)
+
+    @classmethod
+    def on(
+        cls,
+        subnet: Subnet,
+        checkpoint: Checkpoint,
+        window: int,
+        datasets: Mapping[str, Dataset] | None = None,
+    ) -> "WindowContext":
+        """Open a window whose checkpoint has been fetched."""
         task = Task.open(checkpoint.manifest.policy, checkpoint.folder, datasets)
         return cls(window, subnet.window_randomness(window), checkpoint, task)
 

@@ -1,5 +1,6 @@
 """A real validator's window on a full subnet, with a model that costs next to nothing."""
 
+import os
 import resource
 import sys
 import time
@@ -35,7 +36,7 @@ from grail.submissions.format import (
     part_name,
     submission_prefix,
 )
-from grail.submissions.writer import sign_group
+from grail.submissions.writer import PART_BYTES, sign_group
 from grail.telemetry.events import Events
 from grail.trainer.run import Run
 from grail.validator.history import History
@@ -76,7 +77,7 @@ def measure_scale(scratch: Path, run: Run, miners: int) -> Figures:
     feed = CheckpointFeed(subnet, CheckpointCache(scratch / "cache"))
     context = WindowContext.open(subnet, feed, _WINDOW)
 
-    # Only here can the challenge be known early. It spares us writing the groups that go unread.
+    # Only here can the challenge be known early. It spares us making the groups that go unread.
     block = ledger.block(_WINDOW + MAINNET.challenge_offset)
     pulse = ledger.derive("beacon", beacon_round(block.timestamp + MAINNET.challenge_delay_seconds))
     challenge = challenge_randomness(block.hash, pulse)
@@ -84,7 +85,7 @@ def measure_scale(scratch: Path, run: Run, miners: int) -> Figures:
     sizes = revision.audit_sizes({hotkey.address: cap for hotkey in network.others})
     for hotkey in network.others:
         sample = revision.audit_sample(challenge, hotkey.address, cap, sizes[hotkey.address])
-        _submit(network.connect(hotkey), context, list(sample))
+        _submit(network.connect(hotkey), scratch / "store", context, list(sample))
     ledger.advance(_WINDOW + MAINNET.audit_offset)
 
     with closing(History(scratch / "history.sqlite", MAINNET)) as history:
@@ -105,23 +106,20 @@ def measure_scale(scratch: Path, run: Run, miners: int) -> Figures:
     }
 
 
-def _submit(subnet: Subnet, context: WindowContext, sampled: list[int]) -> None:
-    """Seal a manifest at the cap, whose unsampled groups share the bytes of a sampled one."""
+def _submit(subnet: Subnet, store: Path, context: WindowContext, sampled: list[int]) -> None:
+    """Seal a manifest at the cap, with parts of full size whose unsampled groups are holes."""
     task, assignment = context.task, context.assignment(subnet.hotkey.address, "sglang")
     length = task.policy.sampling.max_tokens
     tokens, sketch = np.full(length, _WORD, np.int32), make_sketch(_STATE.expand(length, -1))
     evidence = Evidence(np.zeros(length, np.float32), sketch)
-    prefix, entries = submission_prefix(assignment.hotkey, _WINDOW), {}
-    for part, number in enumerate(sampled):
+    prefix, blobs = submission_prefix(assignment.hotkey, _WINDOW), {}
+    for number in sampled:
         prompt = task.assigned_prompt(assignment, number)
         episode = Episode((Call(prompt.tokens, tokens),), evidence=evidence)
         graded = replace(episode, reward=task.grade(prompt, episode).reward)
         group = Group(number, (graded,) * MAINNET.group_size)
-        data = encode_group(sign_group(subnet.hotkey, context.proof, assignment, group))
-        subnet.store.write(prefix + part_name(part), data)
-        entries[number] = GroupEntry(
-            number=number, part=part, offset=0, length=len(data), sha256=sha256_hex(data)
-        )
+        blobs[number] = encode_group(sign_group(subnet.hotkey, context.proof, assignment, group))
+    entries = _write_parts(store / subnet.store.credentials.account / prefix, blobs)
     envelope = SubmissionManifest(
         hotkey=assignment.hotkey,
         window=_WINDOW,
@@ -129,10 +127,31 @@ def _submit(subnet: Subnet, context: WindowContext, sampled: list[int]) -> None:
         randomness=assignment.randomness.hex(),
         noise=assignment.noise,
         proof=context.proof.version,
-        groups=tuple(
-            entries.get(number, entries[sampled[0]]).model_copy(update={"number": number})
-            for number in range(MAINNET.group_cap)
-        ),
+        groups=tuple(entries),
     ).sign(subnet.hotkey)
     subnet.store.write(prefix + MANIFEST_FILE, envelope.encode())
     subnet.commit(Seal(SealKind.SUBMISSION, _WINDOW, envelope.digest, MAINNET.group_cap))
+
+
+def _write_parts(folder: Path, blobs: dict[int, bytes]) -> list[GroupEntry]:
+    """Lay out the cap's groups as a miner does, in sparse files that hold only `blobs`."""
+    hole = bytes(max(map(len, blobs.values())))
+    hole_hash, per_part = sha256_hex(hole), -(-PART_BYTES // len(hole))
+    folder.mkdir(parents=True)
+    entries = []
+    for part, first in enumerate(range(0, MAINNET.group_cap, per_part)):
+        with (folder / part_name(part)).open("wb") as file:
+            for number in range(first, min(first + per_part, MAINNET.group_cap)):
+                offset = file.tell()
+                if data := blobs.get(number):
+                    file.write(data)
+                else:
+                    file.seek(len(hole), os.SEEK_CUR)
+                length, digest = file.tell() - offset, sha256_hex(data) if data else hole_hash
+                entries.append(
+                    GroupEntry(
+                        number=number, part=part, offset=offset, length=length, sha256=digest
+                    )
+                )
+            file.truncate()
+    return entries

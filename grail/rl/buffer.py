@@ -1,6 +1,5 @@
 """The replay buffer, and the groups that wait in it."""
 
-from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import KW_ONLY, dataclass
 
@@ -52,20 +51,14 @@ class ReplayBuffer:
         self.entries = [entry for entry in self.entries if entry.hotkey not in hotkeys]
 
     def take(self, size: int, step: int, max_staleness: int, max_uses: int) -> list[BufferedGroup]:
-        """Take a step's groups from each miner in turn: its least used, and of those the freshest.
+        """Take a step's groups: the least used, of those the freshest, and then the first added.
 
-        One miner fills at most half of the batch if there is another.
+        Hotkeys play no part. Whoever adds groups gives miners their shares, by the order.
         """
         # A group from a later step is of weights that were rolled back.
         self.entries = [entry for entry in self.entries if 0 <= step - entry.step <= max_staleness]
-        turns: Counter[str] = Counter()
-        queue = []
-        for entry in sorted(self.entries, key=lambda entry: (entry.uses, -entry.window)):
-            queue.append((turns[entry.hotkey], entry))
-            turns[entry.hotkey] += 1
-        most = -(-size // 2) if len(turns) > 1 else size
-        taken = [entry for turn, entry in sorted(queue, key=lambda pair: pair[0]) if turn < most]
-        for entry in taken[:size]:
+        taken = sorted(self.entries, key=lambda entry: (entry.uses, -entry.window))[:size]
+        for entry in taken:
             entry.uses += 1
         self.entries = [entry for entry in self.entries if entry.uses < max_uses]
-        return taken[:size]
+        return taken

@@ -1,47 +1,36 @@
-"""Fetching and verifying a window's groups. Nothing that a miner claims is used unverified."""
+"""Collecting each window's groups on a thread, and deciding whose are left out."""
 
 import logging
-import secrets
 import time
-from collections import deque
-from collections.abc import Collection, Iterator
 from concurrent.futures import Future, wait
-from dataclasses import dataclass, field, replace
-from operator import length_hint
+from dataclasses import dataclass, field
 from threading import Event
 
 from grail.checkpoint.feed import CheckpointFeed
 from grail.generate.torch_engine import TorchEngine
 from grail.model.language_model import LanguageModel
 from grail.network.subnet import Subnet
-from grail.protocol.episode import Episode, Group
-from grail.protocol.errors import MalformedError, OutageError
-from grail.protocol.hashing import shuffled, tagged_hash
-from grail.protocol.verdict import Outcome
-from grail.reports import failed_miners
-from grail.rl.advantages import is_useful
+from grail.protocol.errors import GrailError, OutageError
+from grail.protocol.seeds import Assignment
+from grail.reports import Consensus, read_consensus
 from grail.rl.buffer import BufferedGroup
-from grail.rl.config import Estimator
 from grail.rl.trainer import Trainer
 from grail.runtime.threads import in_background
-from grail.submissions.reader import Submission
+from grail.trainer.intake import Intake
+from grail.trainer.outliers import RewardComparison, Trial
 from grail.trainer.run import Run
 from grail.verifier import Verifier
 from grail.window import WindowContext
 
 _POLL_SECONDS = 0.5
 _EVALUATION_GROUPS = 16
-# A miner's other groups are passed over once this many of them were bad.
-_STRIKES = 2
-# Useless groups are skipped, so on a task that is too easy or hard nothing else ends the search.
-_READS_PER_GROUP = 64
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Collected:
-    """A window's verified groups, and the miners that validators have failed."""
+    """A window's verified groups, and the miners whose groups must not be trained on."""
 
     groups: list[BufferedGroup] = field(default_factory=list)
     failed: set[str] = field(default_factory=set)
@@ -59,6 +48,10 @@ class Collector:
         self._last: WindowContext | None = None  # the window whose checkpoint that is
         self._job: Future[Collected | None] | None = None
         self._hurry = Event()
+        self._overdue: list[Intake] = []  # earlier windows in which a miner missed its turn
+        self._late: list[BufferedGroup] = []  # from those, for the next batch
+        self._comparison, self._compared = RewardComparison(), -1  # through this window
+        self._outliers: set[str] = set()
         self.ahead: int | None = None  # the window that the thread is on
 
     def prefetch(self, window: int) -> None:
@@ -91,10 +84,15 @@ class Collector:
             engine = TorchEngine(self._sampler, _EVALUATION_GROUPS)
             step = last.checkpoint.manifest.step
             self._run.evaluate(engine, last.task, step, self._trainer.events)
+        retried = None
         while not self._hurry.wait(_POLL_SECONDS):
             try:
-                if self._subnet.chain.finalized() >= window + constants.seal_offset:
+                if (block := self._subnet.chain.finalized()) >= window + constants.seal_offset:
                     return self._collect(window)
+                if block != retried:  # as validators do
+                    retried = block
+                    for intake in self._overdue:
+                        intake.retry()
             except OutageError as error:
                 log.info("window %d is not collected yet: %s", window, error)
                 self._hurry.wait(self._subnet.chain.block_seconds)
@@ -102,106 +100,86 @@ class Collector:
 
     def _collect(self, window: int) -> Collected:
         subnet, trainer, started = self._subnet, self._trainer, time.monotonic()
-        context = WindowContext.open(subnet, self._feed, window, self._run.mix.datasets)
+        context = self._open(window)
         if context.policy.run_id != trainer.progress.run_id:
             log.warning("window %d was mined for another run, and is not trained on", window)
             return Collected()
-        self._last = None  # should the load fail
+        consensus, size = read_consensus(subnet, window), trainer.config.groups_per_window
+        left_out = consensus.failed | self._find_outliers(context, consensus)
+        self._last = None  # should a load fail
+        self._collect_late(context, left_out, -(-size // 2))
+
+        intake = Intake(subnet, context, trainer.config.adv_estimator, consensus.credit)
         verifier, self._last = Verifier.load(self._sampler, context), context
-        config, failed = trainer.config, failed_miners(subnet, window)
-        groups = collect_groups(
-            subnet, context, verifier, config.adv_estimator, config.groups_per_window, failed
+        groups = intake.take(verifier, size - len(self._late), left_out)
+        self._require_sound_weights(context, intake)
+        self._overdue.append(intake)
+        left_out |= intake.convicted
+        late, self._late = [entry for entry in self._late if entry.hotkey not in left_out], []
+        trainer.events.emit(
+            "collected",
+            window=window,
+            groups=len(late) + len(groups),
+            seconds=time.monotonic() - started,
+            late=len(late),
+            left_out=len(left_out),
+            reporting_stake=consensus.reporting_stake,
         )
-        seconds = time.monotonic() - started
-        trainer.events.emit("collected", window=window, groups=len(groups), seconds=seconds)
-        return Collected(groups, failed)
+        return Collected(late + groups, left_out)
 
+    def _open(self, window: int) -> WindowContext:
+        return WindowContext.open(self._subnet, self._feed, window, self._run.mix.datasets)
 
-def collect_groups(
-    subnet: Subnet,
-    context: WindowContext,
-    verifier: Verifier,
-    estimator: Estimator,
-    size: int,
-    failed: Collection[str],
-) -> list[BufferedGroup]:
-    """Return up to `size` verified groups that are useful to the estimator.
+    def _collect_late(self, now: WindowContext, left_out: set[str], most: int) -> None:
+        """Verify what has come for turns that were missed, each on its own window's checkpoint."""
+        oldest, run = now.window - now.constants.unreadable_offset, now.policy.run_id
+        self._overdue = [
+            intake
+            for intake in self._overdue
+            if oldest <= intake.context.window < now.window and intake.context.policy.run_id == run
+        ]
+        for intake in self._overdue:
+            if len(self._late) < most and intake.has_late_arrivals():
+                try:
+                    context = self._open(intake.context.window)
+                    verifier = Verifier.load(self._sampler, context)
+                    groups = intake.take(verifier, most - len(self._late), left_out)
+                    self._require_sound_weights(context, intake)
+                except GrailError as error:
+                    log.warning(
+                        "late groups of window %d are lost: %s", intake.context.window, error
+                    )
+                else:
+                    self._late += groups
+                    left_out |= intake.convicted
 
-    Miners take turns, so none dominates. Their order is fixed by a block after their seals.
-    """
-    seed = subnet.chain.wait_for(context.window + context.constants.seal_offset).hash
-    records, reads = subnet.sealed_miners(context.window), iter(range(_READS_PER_GROUP * size))
+    def _require_sound_weights(self, context: WindowContext, intake: Intake) -> None:
+        """Raise `OutageError` if what we verified with was not the window's checkpoint."""
+        checkpoint = context.checkpoint
+        if not self._feed.prove(checkpoint) or (
+            intake.convicted and not self._sampler.holds(checkpoint.folder)
+        ):
+            self._last = None
+            self._sampler.unload()
+            raise OutageError("our copy of the checkpoint was damaged, so no verdict on it counts")
 
-    def usable_groups(hotkey: str) -> Iterator[BufferedGroup]:
-        """A miner's bucket is opened only if its turn comes."""
-        if not length_hint(reads):
-            return
-        try:
-            submission = Submission.open(subnet.store, hotkey, records[hotkey], context)
-        except (MalformedError, OutageError) as error:
-            log.info("not training on %s: %s", hotkey, error)
-            return
-        numbers = shuffled(submission.credited_groups, tagged_hash("train-groups", seed, hotkey))
-        strikes = 0
-        for number, _ in zip(numbers, reads, strict=False):
-            try:
-                if group := _verified(submission, verifier, estimator, number):
-                    yield group
-            except (MalformedError, OutageError) as error:
-                log.info("not training on group %d of %s: %s", number, hotkey, error)
-                strikes += 1
-            except Exception:  # our device or a grader failed, in any way: other groups may be fine
-                log.exception("cannot verify group %d of %s", number, hotkey)
-                strikes += 1
-            if strikes == _STRIKES:
-                return
-
-    order = sorted(records.keys() - failed, key=lambda h: tagged_hash("train-order", seed, h))
-    turns = deque(map(usable_groups, order))
-
-    collected: list[BufferedGroup] = []
-    while turns and len(collected) < size:
-        groups = turns.popleft()
-        if group := next(groups, None):
-            collected.append(group)
-            turns.append(groups)
-    return collected
-
-
-def _verified(
-    submission: Submission, verifier: Verifier, estimator: Estimator, number: int
-) -> BufferedGroup | None:
-    """Return a group with our own rewards and logprobs, or None if it claims to be useless."""
-    context, assignment = submission.context, submission.assignment
-    claimed = submission.group(number)
-    if not is_useful(estimator, claimed.rewards):  # a miner who lies here only withholds its data
-        return None
-    # No one else has to repeat this check, so its challenge can be private.
-    slots, challenge = range(len(claimed.episodes)), secrets.token_bytes(32)
-    results = verifier.verify(assignment, claimed, slots, challenge)
-    if any(result.verdict.outcome == Outcome.UNDECIDED for result in results):
-        raise OutageError("our grader failed")
-    episodes = []
-    for episode, result in zip(claimed.episodes, results, strict=True):
-        verdict = result.verdict
-        # A miner must not pick which of its episodes we learn from, so one bad slot spoils the
-        # group. Only a check that honest episodes often fail costs no more than its slot.
-        for breach in verdict.breaches:
-            if breach.conclusive or breach.check not in context.proof.unreliable_checks:
-                raise MalformedError(f"slot {verdict.slot}, {breach}")
-        if not verdict.breaches and verdict.reward is not None and result.scores:
-            call = replace(episode.call, logprobs=result.scores.logprobs.numpy())
-            episodes.append(Episode((call,), verdict.reward))
-    group = Group(number, tuple(episodes))
-    if not is_useful(estimator, group.rewards):
-        # A strike, or such claims would have us verify every group.
-        raise MalformedError("its true rewards are all equal")
-    return BufferedGroup(
-        group,
-        window=context.window,
-        hotkey=assignment.hotkey,
-        step=context.checkpoint.manifest.step,
-        env=context.task.assigned_prompt(assignment, number).env,
-        temperature=context.policy.sampling.temperature,
-        max_tokens=context.policy.sampling.max_tokens,
-    )
+    def _find_outliers(self, context: WindowContext, consensus: Consensus) -> set[str]:
+        """Add the newly audited rewards to the comparison, and name whom it newly leaves out."""
+        for window in sorted(w for w in consensus.rewards if w > self._compared):
+            randomness, trials = self._subnet.window_randomness(window), []
+            for (hotkey, group), reward in consensus.rewards[window].items():
+                # Only the seed picks. Under another policy this is still a split that none chose.
+                seed = Assignment(hotkey, window, randomness, "", "sglang").problem_seed(group, 0)
+                trials.append(Trial(hotkey, context.policy.env_for(seed).id, reward))
+            self._comparison.add(trials)
+            self._compared = window
+        outliers = self._comparison.outliers(consensus.credit)
+        for hotkey in sorted(outliers.keys() - self._outliers):
+            log.warning("%s is left out of training: %s", hotkey, outliers[hotkey])
+            self._trainer.events.emit(
+                "left_out", window=context.window, hotkey=hotkey, why=outliers[hotkey]
+            )
+        for hotkey in sorted(self._outliers - outliers.keys()):
+            log.info("%s is trained on again", hotkey)
+        self._outliers = set(outliers)
+        return self._outliers

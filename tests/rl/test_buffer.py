@@ -46,10 +46,11 @@ def test_the_least_used_go_first_and_then_the_freshest():
     ]
 
 
-def test_no_miner_has_over_half_of_a_batch_beside_another_and_a_failed_one_has_none():
-    buffer = filled(*(group(number=n) for n in range(20)), group(hotkey="small"))
-    assert sorted(g.hotkey for g in buffer.take(8, 0, 0, 1)) == ["miner"] * 4 + ["small"]
-    assert len(buffer.take(8, 0, 0, 1)) == 8
+def test_steps_keep_the_shares_in_which_groups_came_and_a_failed_miner_has_none():
+    hotkeys = ["miner"] * 7 + ["a"] + ["miner"] * 7 + ["b"] + ["miner"] * 4
+    buffer = filled(*(group(number=n, hotkey=hotkey) for n, hotkey in enumerate(hotkeys)))
+    for small in "ab":
+        assert [g.hotkey for g in buffer.take(8, 0, 0, 1)] == ["miner"] * 7 + [small]
     buffer.drop_miners({"miner"})
     assert buffer.take(8, 0, 0, 1) == []
 
