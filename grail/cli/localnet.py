@@ -5,9 +5,21 @@ from typing import Annotated
 
 from typer import Option
 
-from grail.cli.options import Config, Data, Device, EngineFlag, EngineUrls, Env, Model
+from grail.cli.options import (
+    AnswerFormatFlag,
+    ChatTemplate,
+    Config,
+    Data,
+    Device,
+    EngineFlag,
+    EngineUrls,
+    Env,
+    Model,
+    SystemPrompt,
+)
 from grail.cli.settings import DEFAULT_MODEL, LocalnetSettings, load_settings
 from grail.localnet.catalogue import CHEATS
+from grail.model.device import require_devices
 from grail.protocol.errors import ConfigError
 from grail.runtime.files import exclusive, expand_home
 
@@ -30,6 +42,9 @@ def localnet(
     model: Model = None,
     env: Env = None,
     data: Data = None,
+    answer_format: AnswerFormatFlag = None,
+    system_prompt: SystemPrompt = None,
+    chat_template: ChatTemplate = None,
     miners: Annotated[int | None, Option(min=0, max=32, help="Honest miners. [default: 2]")] = None,
     cheat: Annotated[
         list[str] | None,
@@ -50,10 +65,14 @@ def localnet(
         train_model_id=model,
         env_id=env,
         env_data=data,
+        answer_format=answer_format,
+        system_prompt=system_prompt,
+        chat_template=chat_template,
         device=device,
         pipeline_backend=engine,
         pipeline_url=engine_url or None,
     )
+    require_devices([settings.device, *settings.validator_devices])
     from rich.console import Console
 
     from grail.localnet.display import Display
@@ -67,17 +86,19 @@ def localnet(
     settings = settings.model_copy(update=plan.settings)
 
     display = Display(Console(highlight=False))
-    with exclusive(folder.path), display:
+    with exclusive(folder.path), folder.reading(), display:
         display.say(
             f"{'Resuming' if folder.has_begun() else 'Starting'} a local subnet in {shown}: "
             f"{plan.model} learns {plan.env} for {windows} windows."
         )
         cast = (f"{node.name} ({node.cheat or 'honest'})" for node in plan.miner_nodes)
         display.say(f"One trainer, one validator, {', '.join(cast)}.")
+        for change in plan.changes_from(folder.plan()) if folder.has_begun() else ():
+            display.say(f"The policy changes: {change}.")
         if settings.gen_max_tokens < _ROOM_TO_REASON and any(s.id != _DEMO for s in mix.specs):
             display.say(
                 f"Completions end at {settings.gen_max_tokens} tokens, which is too few to learn "
-                "most tasks: set GRAIL_GEN_MAX_TOKENS for a new run."
+                "most tasks: set GRAIL_GEN_MAX_TOKENS."
             )
         views = Driver(folder, plan, display).run(windows, settings)
         display.status("evaluating the first and the last checkpoint on held-out problems")

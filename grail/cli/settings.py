@@ -80,6 +80,11 @@ class BenchSettings(Settings):
 _MAX_FILE_BYTES = 1 << 20
 _DOTENV = Path(".env")
 _FIELDS = {variable_name(field): field for field in Settings.model_fields}
+FORMER_NAMES = {
+    "GRAIL_PIPELINE_VLLM_GPU": "GRAIL_PIPELINE_ENGINE_GPU",
+    "GRAIL_PIPELINE_VLLM_TP": "GRAIL_PIPELINE_ENGINE_TP",
+}
+_FIELDS |= {former: _FIELDS[name] for former, name in FORMER_NAMES.items()}
 _FIELDS |= {
     "BT_NETUID": "netuid",
     "GRAIL_GRPO_VARIANT": "trainer_objective",
@@ -166,6 +171,8 @@ def _variables(
     for name, value in variables.items():
         if field := _FIELDS.get(name.upper()):
             if not (value := value.strip()):
+                if field == "network":
+                    log.warning("ignoring the empty %s: the default is mainnet", name)
                 continue
             if values.setdefault(field, value) != value:
                 raise ConfigError(f"{variable_name(field)} has two values, one as {name}: keep one")
@@ -216,6 +223,8 @@ def _toml(path: Path) -> dict[str, Any]:
     keys: dict[str, str] = {}  # by field
     for key, value in table.items():
         field = _FIELDS.get(key.upper(), key.lower().replace("-", "_"))
+        if (name := variable_name(field)) in FORMER_NAMES:
+            field = _FIELDS[name]
         if field not in Settings.model_fields:
             raise ConfigError(f"unknown setting {key!r} in {path}{_hint(field, _FIELDS.values())}")
         if field in keys:
@@ -245,4 +254,4 @@ def _hint(name: str, known: Collection[str]) -> str:
     if bare in Settings.model_fields and variable_name(bare) in known:
         return f": did you mean {variable_name(bare)}?"
     nearest = difflib.get_close_matches(name, known, n=1)
-    return f": did you mean {nearest[0]}?" if nearest else ": see docs/settings.md"
+    return f": did you mean {nearest[0]}?" if nearest else ": `grail config ROLE` lists them all"

@@ -123,6 +123,10 @@ class Driver:
                 if node.command != "mine" or self._ledger.head() < last + step:
                     processes.start(node)
 
+            # Only now, so that a change which the trainer refuses leaves the run as it was.
+            self._wait_for_nodes(processes, last // step)
+            self._folder.keep_plan(self._plan)
+
             while True:
                 awaited = self._wait_for_nodes(processes, last // step)
                 if awaited[self._observer.addresses[VALIDATOR]] >= last + step + LOCAL.audit_offset:

@@ -1,19 +1,37 @@
 """What happened in a run, read from the chain, the buckets and the nodes' events."""
 
-from collections import Counter
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
+
+from pydantic import BaseModel, Field, ValidationError
 
 from grail.checkpoint.cache import CheckpointCache
 from grail.checkpoint.feed import Checkpoint, CheckpointFeed
 from grail.checkpoint.manifest import Published
 from grail.localnet.plan import TRAINER, VALIDATOR, Node, Plan, RunFolder
 from grail.network.local.network import connect_local, local_store
-from grail.protocol.errors import MissingObjectError
+from grail.protocol.errors import MalformedError, MissingObjectError
 from grail.protocol.verdict import Outcome
 from grail.reports import MinerAudit, Report, read_report
-from grail.telemetry.events import Events
+from grail.telemetry.events import EventReader
+
+_STAGES = ("mined", "sealed", "audited", "collected", "trained", "published")
+
+log = logging.getLogger(__name__)
+
+
+class Figures(BaseModel, allow_inf_nan=False):
+    """What an observer takes from an event."""
+
+    event: str
+    window: int | None = None
+    seconds: float | None = Field(None, ge=0)
+    tokens: float = 0
+    bytes: float = 0
 
 
 @dataclass(frozen=True)
@@ -38,6 +56,10 @@ class Observer:
         self._subnet = connect_local(folder.path, folder.hotkey(TRAINER))
         self._feed = CheckpointFeed(self._subnet, CheckpointCache(folder.cache))
         self.addresses = {node: folder.hotkey(node).address for node in plan.nodes}
+        # Each event and manifest is read once, or a run would cost the square of its windows.
+        self._readers = {node: EventReader(folder.state(node)) for node in plan.nodes}
+        self._events: dict[tuple[Node, str], dict[int | None, list[Figures]]] = defaultdict(dict)
+        self._sizes: dict[str, int] = {}  # by digest
 
     def window(self, number: int) -> WindowView | None:
         """Read a window by its number, or return None if its report is not published yet."""
@@ -46,6 +68,8 @@ class Observer:
             report = read_report(local_store(self._folder.path, validator), validator, window)
         except MissingObjectError:
             return None
+        except MalformedError as error:
+            raise MalformedError(f"cannot read the report of window {window}: {error}") from None
         miners = {self.addresses[node]: node for node in self._plan.miner_nodes}
         audits = {miners[audit.hotkey]: audit for audit in report.miners if audit.hotkey in miners}
         rewards = [
@@ -55,25 +79,56 @@ class Observer:
             if not node.cheat and verdict.outcome == Outcome.ACCEPTED and verdict.reward is not None
         ]
         rates = {
-            node: event["tokens"] / event["seconds"]
+            node: event.tokens / event.seconds
             for node in miners.values()
-            for event in Events(self._folder.state(node)).read("mined")
-            if not node.cheat and event["window"] == window
+            for event in self.events([node], "mined", window)
+            if not node.cheat and event.seconds
         }
-        used = next(p for p in self._feed.own() if p.link.digest == report.checkpoint)
         return WindowView(
             number=number,
             report=report,
             audits=audits,
             weights={node: report.weights.get(hotkey, 0.0) for hotkey, node in miners.items()},
             reward=fmean(rewards) if rewards else None,
-            checkpoint_bytes=used.manifest.download_size,
+            checkpoint_bytes=self._download_size(report.checkpoint),
             tokens_per_second=sum(rates.values()) or None,
         )
 
+    def events(self, nodes: Iterable[Node], name: str, window: int | None = None) -> list[Figures]:
+        """Return these nodes' events of one stage, in one window or in all."""
+        found = []
+        for node in nodes:
+            self._read_events(node)
+            by_window = self._events[node, name]
+            for each in by_window if window is None else [window]:
+                found += by_window.get(each, [])
+        return found
+
+    def _read_events(self, node: Node) -> None:
+        for record in self._readers[node].new():
+            if record["event"] in _STAGES:
+                try:
+                    event = Figures.model_validate(record)
+                except ValidationError:
+                    log.warning("leaving out a damaged line of %s", self._readers[node].path)
+                else:
+                    self._events[node, event.event].setdefault(event.window, []).append(event)
+
+    def _download_size(self, digest: str) -> int:
+        """Return a checkpoint's size for a node that holds its parent, or 0 if it is pruned."""
+        if digest not in self._sizes:
+            for published in self._feed.own().surviving():
+                if published.link.digest in self._sizes:
+                    break
+                self._sizes[published.link.digest] = published.manifest.download_size
+        return self._sizes.get(digest, 0)
+
     def checkpoints(self) -> list[Published]:
-        """Return the announced checkpoints, oldest first."""
-        return list(self._feed.own())[::-1]
+        """Return the announced checkpoints, oldest first, without any that are pruned."""
+        found = list(self._feed.own())[::-1]
+        if found[0].manifest.parent:
+            raise MissingObjectError("the manifest of the first checkpoint is missing or damaged")
+        return found
 
     def fetch(self, published: Published) -> Checkpoint:
         """Fetch an announced checkpoint into the run's cache."""

@@ -1,8 +1,8 @@
 """Who takes part in a local network, the folder that it lives in, and the rules of resuming."""
 
 import shutil
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -16,11 +16,12 @@ from grail.model.files import resolve_model
 from grail.network.local.chain import Ledger
 from grail.network.local.network import LEDGER_FILE
 from grail.network.wallet import Hotkey, load_hotkey, write_hotkey
-from grail.protocol.errors import ConfigError
+from grail.protocol.errors import ConfigError, MalformedError, MissingObjectError
 from grail.protocol.hashing import tagged_hash
 from grail.protocol.schema import Count, Record, describe, parse_json
 from grail.runtime.files import expand_home
 from grail.trainer.config import RunConfig
+from grail.trainer.policy_changes import differences
 
 PLAN_FILE = "localnet.json"
 SUMMARY_FILE = "summary.json"
@@ -31,7 +32,7 @@ MAX_MINERS = 32
 _DEFAULT_MINERS = 2
 _VALIDATOR_STAKE = 1000
 _REGISTERED_AT = 1
-# Settings that make the policy. Were they to change, "before" and "after" would not compare.
+# Settings that make the policy, besides its environments and data.
 _RECIPE_PREFIXES = ("gen_", "tolerance_", "proof", "thinking_mode", "trainer_max_length")
 
 
@@ -53,7 +54,7 @@ VALIDATOR = Node("validator", "validate")
 
 
 class Plan(Record):
-    """What cannot change when a run resumes."""
+    """What a run keeps when it resumes. Only its policy can be changed then."""
 
     format: Literal[1] = 1
     seed: Count
@@ -82,6 +83,14 @@ class Plan(Record):
         fixed = {"train_model_id": self.model_folder, "env_id": self.env, "env_data": self.data}
         return {**fixed, **self.recipe}
 
+    def changes_from(self, earlier: "Plan") -> list[str]:
+        """Describe how the policy differs from an earlier plan's."""
+        old, new = (
+            plan.settings | {"data_digests": ",".join(plan.data_digests) or None}
+            for plan in (earlier, self)
+        )
+        return list(differences(old, new))
+
 
 @dataclass(frozen=True)
 class RunFolder:
@@ -109,28 +118,58 @@ class RunFolder:
 
     def hotkey(self, node: Node) -> Hotkey:
         """Load a node's hotkey."""
-        return load_hotkey(self.wallets, WALLET, node.name)
+        try:
+            return load_hotkey(self.wallets, WALLET, node.name)
+        except ConfigError:
+            file = self.wallets / WALLET / "hotkeys" / node.name
+            raise ConfigError(
+                f"{file} is missing or damaged: copy it from a run of the same --seed"
+            ) from None
 
     def labels(self) -> dict[str, str]:
         """Return the nodes' labels by address, or none if `grail localnet` did not make it."""
         plan = self.saved_plan() if (self.path / PLAN_FILE).exists() else None
         return {self.hotkey(node).address: node.label for node in plan.nodes} if plan else {}
 
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Name this run in the error that a damaged or missing file of it causes."""
+        try:
+            yield
+        except (MalformedError, MissingObjectError) as error:
+            raise MalformedError(
+                f"the run in {self.path} cannot be read: {error}. Restore that file, or start "
+                "again in another --dir"
+            ) from None
+
+    def plan(self) -> Plan:
+        """Read the plan."""
+        file = self.path / PLAN_FILE
+        return parse_json(Plan, file.read_bytes(), str(file))
+
+    def keep_plan(self, plan: Plan) -> None:
+        """Write the plan."""
+        self.write(PLAN_FILE, plan.model_dump_json(indent=2))
+
     def saved_plan(self) -> Plan | None:
         """Read the plan, if there is one. Refuse a folder that a new run would overwrite."""
-        file = self.path / PLAN_FILE
-        if file.exists():
-            return parse_json(Plan, file.read_bytes(), str(file))
+        if (self.path / PLAN_FILE).exists():
+            return self.plan()
         for name in (LEDGER_FILE, SUMMARY_FILE, "cache", "nodes", "store", "wallets"):
             if (self.path / name).exists():
                 raise ConfigError(
-                    f"{self.path} already has {name}, and is no local network: use another --dir"
+                    f"{self.path} already has {name}, and no {PLAN_FILE}: use another --dir"
                 )
         return None
 
     def has_begun(self) -> bool:
         """Return whether the nodes have started once. Until then, the plan may still change."""
         if not (self.path / LEDGER_FILE).exists():
+            if (self.path / "store").exists():  # which starting again would delete
+                raise ConfigError(
+                    f"the run in {self.path} has lost {LEDGER_FILE}: "
+                    "restore it, or use another --dir"
+                )
             return False
         with closing(Ledger(self.path / LEDGER_FILE)) as ledger:
             return ledger.head() > _REGISTERED_AT
@@ -140,10 +179,10 @@ class RunFolder:
         final, temporary = self.path / LEDGER_FILE, self.path / f"{LEDGER_FILE}.new"
         if self.has_begun():
             return Ledger(final)
-        self.write(PLAN_FILE, plan.model_dump_json(indent=2))
+        self.keep_plan(plan)
+        shutil.rmtree(self.path / "store", ignore_errors=True)
         for leftover in self.path.glob(f"{LEDGER_FILE}*"):
             leftover.unlink()
-        shutil.rmtree(self.path / "store", ignore_errors=True)
 
         addresses = [self._write_hotkey(plan, node).address for node in plan.nodes]
         secret = tagged_hash("local-chain", plan.seed)
@@ -173,7 +212,7 @@ def plan_run(
     miners: int | None,
     cheats: Sequence[str] | None,
 ) -> tuple[Plan, Mix]:
-    """Plan a new run, or check that the one in `folder` can resume. Also returns its data.
+    """Plan a new run, or how the one in `folder` goes on. Also returns its data.
 
     An argument is None where its flag was not given.
     """
@@ -187,14 +226,12 @@ def plan_run(
     asked: dict[str, object] = {key: value for key, value in given.items() if value is not None}
     saved = folder.saved_plan()
     env = str(asked.get("env", saved.env if saved else config.env_id))
-    if config.env_data:
-        asked["data"] = _canonical_data(env, config.env_data)
-    elif saved and saved.env != env:
-        asked["data"] = None
+    data = asked["data"] = _canonical_data(env, config.env_data, saved)
     recipe = {k: v for k, v in config.model_dump().items() if k.startswith(_RECIPE_PREFIXES)}
     if saved and folder.has_begun():
-        asked |= {key: value for key, value in recipe.items() if key in config.model_fields_set}
-        return saved, _resume(folder, saved, asked, config)
+        given_recipe = {k: v for k, v in recipe.items() if k in config.model_fields_set}
+        plan = saved.model_copy(update=asked | {"recipe": saved.recipe | given_recipe})
+        return _resume(folder, saved, plan, config)
 
     defaults = {
         "seed": 0,
@@ -206,7 +243,7 @@ def plan_run(
     fields = (saved.model_dump() if saved else defaults) | asked
     if not fields["miners"] and not fields["cheats"]:
         raise ConfigError("a subnet needs a miner: raise --miners, or add a --cheat")
-    mix = _read_mix(env, str(fields["data"]) if fields.get("data") else None, folder, config)
+    mix = _read_mix(env, data, folder, config)
     fields |= {"recipe": recipe, "data_digests": tuple(mix.datasets)}
     try:
         source = resolve_model(str(fields["model"]))
@@ -215,21 +252,21 @@ def plan_run(
         raise ConfigError(describe(error)) from None
 
 
-def _resume(folder: RunFolder, saved: Plan, asked: dict[str, object], config: RunConfig) -> Mix:
-    """Refuse what would change a run that has begun, and return its data."""
-    fixed = saved.model_dump() | saved.recipe
-    for key, value in asked.items():
-        if value != fixed.get(key, value):
+def _resume(folder: RunFolder, saved: Plan, plan: Plan, config: RunConfig) -> tuple[Plan, Mix]:
+    """Refuse a change of anything but the policy, and read the data."""
+    for key in ("seed", "model", "miners", "cheats"):
+        if (fixed := getattr(saved, key)) != (value := getattr(plan, key)):
             raise ConfigError(
-                f"{folder.path} holds a run with {key} {fixed[key]!r}, not {value!r}: "
+                f"{folder.path} holds a run with {key} {fixed!r}, not {value!r}: "
                 "leave that out to resume it, or use another --dir"
             )
-    mix = _read_mix(saved.env, saved.data, folder, config)
-    if tuple(mix.datasets) != saved.data_digests:
+    mix = _read_mix(plan.env, plan.data, folder, config.model_copy(update=plan.recipe))
+    digests = tuple(mix.datasets)
+    if digests != saved.data_digests and plan.env == saved.env and not config.env_data:
         raise ConfigError(
-            f"the data of the run in {folder.path} has changed: restore it, or use a new --dir"
+            f"the data of the run in {folder.path} has changed: restore it, or pass it as --data"
         )
-    return mix
+    return plan.model_copy(update={"data_digests": digests}), mix
 
 
 def _canonical_model(model: str) -> str:
@@ -241,10 +278,18 @@ def _canonical_env(env: str) -> str:
     return ",".join(map(str, parse_choices(env)))
 
 
-def _canonical_data(env: str, data: str) -> str:
-    """Make each file's path absolute, since nodes run in folders of their own."""
-    paths = {n: (s, expand_home(s)) for n, s in data_by_env(parse_choices(env), data).items()}
-    return ",".join(f"{n}={p.resolve() if p.exists() else s}" for n, (s, p) in paths.items())
+def _canonical_data(env: str, data: str | None, saved: Plan | None) -> str | None:
+    """Name each environment's source: the one in `data`, or else the one that it had.
+
+    A file's path becomes absolute, since nodes run in folders of their own.
+    """
+    choices = parse_choices(env)
+    had = data_by_env(parse_choices(saved.env), saved.data) if saved else {}
+    sources = {c.kind.id: had[c.kind.id] for c in choices if c.kind.id in had}
+    for name, source in data_by_env(choices, data or None).items():
+        path = expand_home(source)
+        sources[name] = str(path.resolve()) if path.exists() else source
+    return ",".join(f"{name}={source}" for name, source in sources.items()) or None
 
 
 def _read_mix(env: str, data: str | None, folder: RunFolder, config: RunConfig) -> Mix:

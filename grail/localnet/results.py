@@ -4,6 +4,7 @@ This imports torch. Import it once the nodes have ended, to add nothing to their
 """
 
 import json
+import logging
 import shutil
 import tempfile
 from contextlib import closing
@@ -11,38 +12,72 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from pydantic import BaseModel, Field, ValidationError
+
 from grail.checkpoint.cache import CheckpointCache
-from grail.checkpoint.feed import Checkpoint, CheckpointFeed
+from grail.checkpoint.feed import CheckpointFeed
 from grail.envs.mix import Mix
 from grail.envs.task import Task
 from grail.generate.evaluate import evaluate
 from grail.generate.torch_engine import TorchEngine
 from grail.localnet.display import verdict_words
 from grail.localnet.observer import Observer, WindowView
-from grail.localnet.plan import SUMMARY_FILE, TRAINER, VALIDATOR, Node, Plan, RunFolder
+from grail.localnet.plan import PLAN_FILE, SUMMARY_FILE, TRAINER, VALIDATOR, Node, Plan, RunFolder
 from grail.model.device import DeviceConfig
 from grail.model.files import read_json
 from grail.model.language_model import LanguageModel
 from grail.network.local.network import connect_local
 from grail.ops.export import sealed_groups
 from grail.ops.report import Page, ShownGroup
-from grail.protocol.errors import ConfigError
+from grail.protocol.errors import ConfigError, MissingObjectError
+from grail.protocol.schema import Count, describe
 from grail.runtime.files import staged
-from grail.telemetry.events import Events
+from grail.telemetry.events import EVENTS_FILE
 
 _EVAL_PROBLEMS = 32
 _EVAL_SAMPLES = 8
 _EVAL_BATCH_GROUPS = 16
 _SHOWN_SLOTS = 4
 
+log = logging.getLogger(__name__)
+
+
+class _Download(BaseModel):
+    window: Count
+    step: Count
+    bytes: Count
+    full_bytes: Count
+
+
+class _Rewards(BaseModel, allow_inf_nan=False):
+    before: float
+    after: float
+
+
+class _Summary(BaseModel):
+    """What the page takes from the summary."""
+
+    seed: int
+    model: str
+    env: str
+    windows: Count
+    checkpoints: list[_Download] = Field(min_length=1)
+    eval: _Rewards
+
 
 def write_summary(
     folder: RunFolder, plan: Plan, views: list[WindowView], mix: Mix, device: DeviceConfig
 ) -> dict[str, Any]:
-    """Evaluate the first and the last checkpoint, write the summary, and clear the run's caches."""
+    """Evaluate the first and the last checkpoint, write the summary, and clear the run's caches.
+
+    Both are evaluated under the last policy, so that they compare even if that has changed.
+    """
     observer = Observer(folder, plan)
     checkpoints = observer.checkpoints()
-    before, after = (_evaluate(observer.fetch(checkpoints[n]), mix, device) for n in (0, -1))
+    last = observer.fetch(checkpoints[-1])
+    task = Task.open(last.manifest.policy, last.folder, mix.datasets)
+    after = _evaluate(last.folder, task, device)
+    before = _evaluate(observer.fetch(checkpoints[0]).folder, task, device)
     summary = {
         "format": 1,
         "seed": plan.seed,
@@ -64,29 +99,56 @@ def write_summary(
     }
     folder.write(SUMMARY_FILE, json.dumps(summary, indent=2))
     for scratch in (folder.cache, folder.state(TRAINER) / "outgoing"):
-        shutil.rmtree(scratch)
+        shutil.rmtree(scratch, ignore_errors=True)
     return summary
 
 
-def _evaluate(checkpoint: Checkpoint, mix: Mix, device: DeviceConfig) -> float:
-    task = Task.open(checkpoint.manifest.policy, checkpoint.folder, mix.datasets)
+def _evaluate(model: Path, task: Task, device: DeviceConfig) -> float:
     with closing(TorchEngine(LanguageModel(device), _EVAL_BATCH_GROUPS)) as engine:
-        engine.load(checkpoint.folder)
+        engine.load(model)
         return evaluate(engine, task, _EVAL_PROBLEMS, _EVAL_SAMPLES).mean_reward
 
 
 def write_report(folder: RunFolder, device: DeviceConfig, target: Path) -> None:
     """Write a finished run's page, with a group of each miner that is verified here."""
-    plan = folder.saved_plan() if (folder.path / SUMMARY_FILE).exists() else None
-    if plan is None:
+    for name in (PLAN_FILE, SUMMARY_FILE):
+        if not (folder.path / name).exists():
+            raise ConfigError(
+                f"{folder.path} holds no finished run, since it lacks {name}: "
+                "name the --dir of a grail localnet, or of an offline run"
+            )
+    with folder.reading():
+        page = _page(folder, folder.plan(), device)
+    with staged(target) as temporary:
+        temporary.write_text(page.html(), encoding="utf-8")
+
+
+def _read_summary(path: Path) -> _Summary:
+    try:
+        return _Summary.model_validate(read_json(path))
+    except ValidationError as error:
         raise ConfigError(
-            f"{folder.path} holds no finished run: name the --dir of a grail localnet"
-        )
-    summary, observer = read_json(folder.path / SUMMARY_FILE), Observer(folder, plan)
+            f"{path} is damaged ({describe(error)}): grail localnet writes it again"
+        ) from None
+
+
+def _read_windows(observer: Observer, current: int, audited: int) -> list[WindowView]:
+    """Read each report. The summary counted `audited`, of which the oldest may since be pruned."""
+    found = {number: observer.window(number) for number in range(1, current + 1)}
+    views = [view for view in found.values() if view]
+    gap = next((number for number, view in found.items() if not view), current + 1)
+    if not views or (len(views) < audited and gap > 1):
+        raise MissingObjectError(f"the validator's report of window number {gap} is missing")
+    if gap < views[-1].number:
+        log.warning("the page lacks windows that have no report, such as number %d", gap)
+    return views
+
+
+def _page(folder: RunFolder, plan: Plan, device: DeviceConfig) -> Page:
+    summary, observer = _read_summary(folder.path / SUMMARY_FILE), Observer(folder, plan)
     subnet = connect_local(folder.path, folder.hotkey(TRAINER))
     step, miners = subnet.constants.window_blocks, plan.miner_nodes
-    numbers = range(1, subnet.current_window() // step + 1)
-    views = [view for view in map(observer.window, numbers) if view]
+    views = _read_windows(observer, subnet.current_window() // step, summary.windows)
     labels = {observer.addresses[node]: node.label for node in miners}
 
     with tempfile.TemporaryDirectory(prefix=".grail-", dir=folder.path) as scratch:
@@ -100,19 +162,23 @@ def write_report(folder: RunFolder, device: DeviceConfig, target: Path) -> None:
             if s.assignment.hotkey in labels
         ]
 
-    def events(nodes: list[Node], name: str) -> list[dict[str, float]]:
-        return [event for node in nodes for event in Events(folder.state(node)).read(name)]
+    def seconds(nodes: list[Node], name: str) -> list[float]:
+        return [e.seconds for e in observer.events(nodes, name) if e.seconds is not None]
 
+    for node in plan.nodes:
+        if not (path := folder.state(node) / EVENTS_FILE).exists():
+            log.warning("%s is missing, so the page lacks that node's times and sizes", path)
     stages = {
-        "Mine and prove": events(miners, "mined"),
-        "Audit": events([VALIDATOR], "audited"),
-        "Verify for training": events([TRAINER], "collected"),
-        "Train": events([TRAINER], "trained"),
-        "Publish": events([TRAINER], "published"),
+        "Mine and prove": seconds(miners, "mined"),
+        "Audit": seconds([VALIDATOR], "audited"),
+        "Verify for training": seconds([TRAINER], "collected"),
+        "Train": seconds([TRAINER], "trained"),
+        "Publish": seconds([TRAINER], "published"),
     }
-    uploads = events(miners, "sealed")
-    page = Page(
-        summary=summary,
+    return Page(
+        # Verdicts are worded afresh, from the reports.
+        summary=summary.model_dump()
+        | {"miners": [observer.miner_summary(n, views) for n in miners]},
         rewards={
             "mean reward of honest rollouts": [
                 (v.number, v.reward) for v in views if v.reward is not None
@@ -124,20 +190,19 @@ def write_report(folder: RunFolder, device: DeviceConfig, target: Path) -> None:
         },
         megabytes={
             "checkpoint download": [
-                (c["window"] / step, c["bytes"] / 1e6) for c in summary["checkpoints"][1:]
+                (c.window / step, c.bytes / 1e6) for c in summary.checkpoints[1:]
             ],
             "all miners' uploads": [
-                (v.number, sum(e["bytes"] for e in uploads if e["window"] == v.report.window) / 1e6)
+                (
+                    v.number,
+                    sum(e.bytes for e in observer.events(miners, "sealed", v.report.window)) / 1e6,
+                )
                 for v in views
             ],
         },
-        seconds={
-            name: median(e["seconds"] for e in found) for name, found in stages.items() if found
-        },
+        seconds={name: median(found) for name, found in stages.items() if any(found)},
         groups=sorted(groups, key=lambda group: group.miner),
     )
-    with staged(target) as temporary:
-        temporary.write_text(page.html(), encoding="utf-8")
 
 
 def _kind(view: WindowView, node: Node) -> str:

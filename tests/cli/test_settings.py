@@ -168,6 +168,11 @@ def test_a_mistyped_network_is_not_silently_mainnet(name, caplog):
     assert f"unknown setting {name}: did you mean BT_NETWORK?" in caplog.text
 
 
+def test_nor_is_an_empty_one(caplog):
+    write(".env", "BT_NETWORK=")
+    assert load_settings(Settings, None).network == "finney" and "mainnet" in caplog.text
+
+
 def test_other_programs_variables_get_no_warning(monkeypatch, caplog):
     sdk = "".join(path.read_text() for path in Path(bittensor.__file__).parent.rglob("*.py"))
     theirs = set(re.findall(r'"(BT_[A-Z_]+)', sdk)) - set(map(variable_name, Settings.model_fields))

@@ -15,6 +15,7 @@ from grail.generate.endpoint import Endpoint
 from grail.generate.server import ServerProcess
 from grail.generate.server_api import LaunchOptions, SGLang
 from grail.generate.server_engine import ServerEngine
+from grail.localnet.plan import RunFolder
 from tests.support.commands import GRAIL, grail
 from tests.support.manual import shell_blocks
 from tests.support.models import SMOL
@@ -48,11 +49,12 @@ def test_a_run_is_interrupted_resumed_and_summarised(tmp_path, tiny):
     refused = grail("localnet", "--dir", RUN, "--seed", 5, cwd=tmp_path)
     assert refused.returncode == 2 and "holds a run with seed 0" in refused.stderr
 
-    hotter = os.environ | {"GRAIL_GEN_TEMPERATURE": "2"}
-    assert "gen_temperature 1" in grail("localnet", "--dir", RUN, cwd=tmp_path, env=hotter).stderr
-
-    resumed = grail("localnet", "--dir", RUN, "--windows", 8, cwd=tmp_path)
+    shorter = os.environ | {"GRAIL_GEN_MAX_TOKENS": "12"}
+    resumed = grail("localnet", "--dir", RUN, "--windows", 8, cwd=tmp_path, env=shorter)
     assert resumed.returncode == 0, resumed.stderr
+    trainer_log = (tmp_path / RUN / "nodes" / "trainer" / "node.log").read_text()
+    assert all("gen_max_tokens from 16 to 12" in text for text in (resumed.stdout, trainer_log))
+    assert RunFolder(tmp_path / RUN).plan().recipe["gen_max_tokens"] == 12
     assert "Resuming" in resumed.stdout and "FAILED [draw" in resumed.stdout
     summary = json.loads((tmp_path / RUN / "summary.json").read_text())
     *honest, cheat = summary["miners"]
@@ -63,7 +65,8 @@ def test_a_run_is_interrupted_resumed_and_summarised(tmp_path, tiny):
     assert (cheat["cheat"], cheat["weight"]) == ("best-of-n", 0)
     assert list(cheat["reasons"]) == ["draw"]
     checkpoints = summary["checkpoints"]
-    assert len({checkpoint["weights_hash"] for checkpoint in checkpoints}) == len(checkpoints) > 2
+    # The new policy came with the weights of the checkpoint before it.
+    assert len({c["weights_hash"] for c in checkpoints}) == len(checkpoints) - 1 > 2
     assert checkpoints[0]["window"] == 30 and checkpoints[0]["bytes"] > 100_000
     assert all(checkpoint["bytes"] < checkpoint["full_bytes"] / 5 for checkpoint in checkpoints[1:])
     assert all(0 <= summary["eval"][when] <= 1 for when in ("before", "after"))
