@@ -26,7 +26,9 @@ class NodeConfig(TelemetryConfig, DeviceConfig, NetworkConfig):
         Path("~/.cache/grail"), "Holds the 4 checkpoints used last. Nodes may share it"
     )
     state_dir: Folder | None = setting(
-        None, "One node's events and history. By default, under the cache or the local network"
+        None,
+        "One node's events, history and saves. By default, under `~/.local/state/grail` or the "
+        "local network",
     )
     prune: bool | None = setting(
         None, "Delete old submissions and reports. By default, except on a local network"

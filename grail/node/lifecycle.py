@@ -17,6 +17,8 @@ from grail.network.subnet import Subnet
 from grail.node import checks
 from grail.node.config import NodeConfig, Role
 from grail.node.connect import connect, connect_reader, open_feed, require_network
+from grail.node.health import IDLE_WINDOWS, WorkWatch
+from grail.node.state import bind_state, state_folder
 from grail.node.supervisor import Heartbeat, Supervisor, holding, pruning
 from grail.protocol.errors import ConfigError
 from grail.protocol.hashing import tagged_hash
@@ -73,16 +75,30 @@ def open_node(
         else:
             subnet = connect(config, heartbeat)
             _check_set_up(config, subnet, role)
-            state_dir = config.state_dir or _default_state_dir(config, subnet, role)
+            state_dir = state_folder(config, role, subnet.hotkey.address)
             stack.enter_context(exclusive(state_dir))
-        supervisor = Supervisor(heartbeat, state_dir, config.stall_seconds)
+            bind_state(state_dir, subnet)
+        idle_seconds = IDLE_WINDOWS * subnet.constants.window_blocks * subnet.chain.block_seconds
+        work = WorkWatch(role, max(idle_seconds, config.stall_seconds))
+        supervisor = Supervisor(heartbeat, state_dir, config.stall_seconds, work.why_idle)
         is_live = not config.local_dir  # a local network's driver watches its nodes
 
         def is_healthy() -> bool:
-            return not (is_live and supervisor.is_stalled())
+            return not is_live or supervisor.health().status == "ok"
 
-        events = stack.enter_context(open_events(config, role, state_dir, is_live, is_healthy))
+        events = stack.enter_context(
+            open_events(
+                config,
+                role,
+                state_dir,
+                is_live,
+                is_healthy,
+                explain=lambda: str(supervisor.health()),
+                sinks=[work.on_event],
+            )
+        )
         if is_live:
+            stack.enter_context(work.listening())
             stack.enter_context(supervisor)
             if role != "validator" and not dry_run:
                 lease = Lease(subnet, role, _identity(state_dir))
@@ -114,14 +130,6 @@ def _check_set_up(config: NodeConfig, subnet: Subnet, role: Role) -> None:
             check()
         except ConfigError as error:
             log.warning("%s", error)
-
-
-def _default_state_dir(config: NodeConfig, subnet: Subnet, role: Role) -> Path:
-    name = f"{role}-{subnet.hotkey.address}"
-    if config.local_dir:
-        return config.local_dir / "nodes" / name
-    # A history from testnet must not follow its hotkey to mainnet.
-    return config.cache_dir / "nodes" / f"{config.network}-{config.netuid}" / name
 
 
 def _scratch(parent: Path) -> tempfile.TemporaryDirectory[str]:

@@ -12,9 +12,10 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from signal import Signals
-from typing import Self
+from typing import Literal, Self
 
 from grail.network.lease import RENEWAL_BLOCKS, Lease
 from grail.network.subnet import Subnet
@@ -29,6 +30,17 @@ _RELEASE_SECONDS = 5
 _STDERR = 2
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Health:
+    """A node's status, with the reason if it is unhealthy."""
+
+    status: Literal["ok", "idle", "stalled", "stopped"]
+    reason: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.status}\n{self.reason}" if self.reason else self.status
 
 
 class Heartbeat:
@@ -54,16 +66,24 @@ class Heartbeat:
 class Supervisor:
     """Marks a node unhealthy after half of `stall_seconds` without a beat, and ends it after all.
 
+    A node that beats and is idle is unhealthy too, but runs on: a restart would not help it.
+
     The last resort is faulthandler's timer. It needs neither the interpreter's lock nor any
     thread's consent, and it prints where each thread stood.
     """
 
-    def __init__(self, heartbeat: Heartbeat, folder: Path, stall_seconds: float) -> None:
-        self._heartbeat, self._stall_seconds = heartbeat, stall_seconds
+    def __init__(
+        self,
+        heartbeat: Heartbeat,
+        folder: Path,
+        stall_seconds: float,
+        why_idle: Callable[[], str | None] = lambda: None,
+    ) -> None:
+        self._heartbeat, self._stall_seconds, self._why_idle = heartbeat, stall_seconds, why_idle
         self._path = folder / HEALTH_FILE
         self._grace = min(_GRACE_SECONDS, stall_seconds)
         self._fault: GrailError | None = None
-        self._is_stopping = self._was_stalled = False
+        self._is_stopping, self._status = False, "ok"
         self._lock = threading.RLock()  # the signal's handler may interrupt its holder
         self._stack = ExitStack()
 
@@ -77,7 +97,8 @@ class Supervisor:
     def __exit__(self, *_: object) -> None:
         self._begin_stopping()
         self._stack.close()
-        self._write_health("stalled" if self.is_stalled() else "stopped")
+        health = self.health()
+        self._write_health(health if health.status == "stalled" else Health("stopped"))
         if self._fault:
             raise self._fault
 
@@ -88,9 +109,11 @@ class Supervisor:
             self._begin_stopping()
             signals.interrupt_main_thread()
 
-    def is_stalled(self) -> bool:
-        """Return whether the node has been silent for long enough to be unhealthy."""
-        return self._heartbeat.silence > self._stall_seconds / 2
+    def health(self) -> Health:
+        """Return how the node is doing now."""
+        if (silence := self._heartbeat.silence) > self._stall_seconds / 2:
+            return Health("stalled", f"the main loop has shown no progress for {silence:.0f} s")
+        return Health("idle", why) if (why := self._why_idle()) else Health("ok")
 
     def _terminate(self, number: Signals) -> None:
         self._begin_stopping()
@@ -109,10 +132,10 @@ class Supervisor:
                 return
             last_resort = self._stall_seconds + self._grace
             faulthandler.dump_traceback_later(last_resort, exit=True, file=_STDERR)
-            stalled, silence = self.is_stalled(), self._heartbeat.silence
-            self._write_health("stalled" if stalled else "ok")
-        if stalled and not self._was_stalled:
-            log.error("unhealthy: the main loop has shown no progress for %.0f s", silence)
+            health, silence = self.health(), self._heartbeat.silence
+            self._write_health(health)
+        if health.reason and health.status != self._status:
+            log.error("unhealthy: %s", health.reason)
         if silence > self._stall_seconds:
             faulthandler.dump_traceback(_STDERR)
             self.abort(
@@ -121,13 +144,14 @@ class Supervisor:
                     "restart the node, and raise GRAIL_STALL_SECONDS if a step takes that long"
                 )
             )
-        self._was_stalled = stalled
+        self._status = health.status
 
-    def _write_health(self, status: str) -> None:
-        health = {"format": 1, "status": status, "time": round(time.time()), "pid": os.getpid()}
+    def _write_health(self, health: Health) -> None:
+        now, reason = round(time.time()), {"reason": health.reason} if health.reason else {}
+        record = {"format": 1, "status": health.status, "time": now, "pid": os.getpid(), **reason}
         temporary = self._path.with_suffix(".new")
         with suppress(OSError):  # on a full disk the file goes stale, which reads as unhealthy
-            temporary.write_text(json.dumps(health) + "\n")
+            temporary.write_text(json.dumps(record) + "\n")
             temporary.replace(self._path)
 
 

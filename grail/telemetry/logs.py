@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from datetime import UTC, datetime
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
@@ -39,6 +40,17 @@ class _Formatter(logging.Formatter):
         return "\n  ".join(map(printable, [line, *(trace or "").splitlines()]))
 
 
+class _LogFile(RotatingFileHandler):
+    """A log file that says once that it cannot be written, and not with a traceback each line."""
+
+    has_failed = False
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not self.has_failed:
+            self.has_failed = True
+            _logger.error("cannot log to %s: %s", self.baseFilename, sys.exception())
+
+
 _formatter = _Formatter()
 
 
@@ -57,7 +69,7 @@ def choose_log_outputs(as_json: bool, file: Path | None) -> None:
     if file:
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
-            _add(RotatingFileHandler(file, "a", _FILE_BYTES, backupCount=2, encoding="utf-8"))
+            _add(_LogFile(file, "a", _FILE_BYTES, backupCount=2, encoding="utf-8"))
         except OSError as error:
             _logger.error("cannot log to %s: %s", file, error.strerror)
 

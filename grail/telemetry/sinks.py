@@ -5,7 +5,7 @@ import os
 import queue
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
 from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -31,18 +31,25 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def open_events(
-    config: TelemetryConfig, role: str, folder: Path, is_live: bool, is_healthy: Callable[[], bool]
+    config: TelemetryConfig,
+    role: str,
+    folder: Path,
+    is_live: bool,
+    is_healthy: Callable[[], bool],
+    explain: Callable[[], str] = lambda: "stalled",
+    sinks: Sequence[Sink] = (),
 ) -> Iterator[Events]:
-    """Open a node's events, with the sinks that `config` asks for.
+    """Open a node's events, with these sinks and those that `config` asks for.
 
-    Only a node on the live network serves metrics without being asked to.
+    Only a node on the live network serves metrics without being asked to. `explain` gives the text
+    of `/healthz` while the node is unhealthy.
     """
-    sinks: list[Sink] = []
+    sinks = list(sinks)
     port = PORTS[role] if config.metrics_port is None and is_live else config.metrics_port
     with ExitStack() as stack:
         if port:
             sinks.append(metrics := Metrics(is_healthy))
-            stack.enter_context(serving(metrics, config.metrics_host, port))
+            stack.enter_context(serving(metrics, config.metrics_host, port, explain))
         if config.monitoring_backend == "wandb":
             sink = _wandb_sink(config.wandb_project, config.wandb_mode, role, folder)
             sinks.append(stack.enter_context(sink))
@@ -84,7 +91,7 @@ class Metrics:
 
 
 @contextmanager
-def serving(metrics: Metrics, host: str, port: int) -> Iterator[None]:
+def serving(metrics: Metrics, host: str, port: int, explain: Callable[[], str]) -> Iterator[None]:
     """Serve `/metrics` and `/healthz` until the block ends. A taken port is only logged."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -95,7 +102,8 @@ def serving(metrics: Metrics, host: str, port: int) -> Iterator[None]:
             if self.path.partition("?")[0] == "/metrics":
                 status, body = 200, metrics.text()
             elif self.path == "/healthz":
-                status, body = (200, b"ok\n") if metrics.is_healthy() else (503, b"stalled\n")
+                status, text = (200, "ok") if metrics.is_healthy() else (503, explain())
+                body = f"{text}\n".encode()
             self.send_response(status)
             self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
             self.send_header("Content-Length", str(len(body)))
@@ -123,7 +131,9 @@ def serving(metrics: Metrics, host: str, port: int) -> Iterator[None]:
 def _wandb_sink(project: str, mode: str, role: str, folder: Path) -> Iterator[Sink]:
     """Send events to Weights & Biases from a thread, so that a node never waits for it."""
     if find_spec("wandb") is None:
-        raise ConfigError('GRAIL_MONITORING_BACKEND=wandb needs its extra: pip install ".[wandb]"')
+        raise ConfigError(
+            'GRAIL_MONITORING_BACKEND=wandb needs its extra: pip install "wandb>=0.19,<1"'
+        )
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     waiting: queue.Queue[tuple[str, Fields] | None] = queue.Queue(_WANDB_BACKLOG)
 

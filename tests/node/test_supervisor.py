@@ -45,6 +45,17 @@ def test_a_stalled_loop_turns_unhealthy_and_exits_though_a_helper_polls(tmp_path
     assert "unhealthy" in result.stderr and "GRAIL_STALL_SECONDS" in result.stderr
 
 
+def test_an_idle_node_says_so_in_its_file_and_runs_on(tmp_path):
+    body = [
+        "with Supervisor(heartbeat, Path(), 600, lambda: 'it has sealed nothing'):",
+        "    print(Path('health.json').read_text())",
+    ]
+    result, _ = supervise(tmp_path, body, stall_seconds=600)
+    health = json.loads(result.stdout)
+    assert (health["status"], health["reason"]) == ("idle", "it has sealed nothing")
+    assert result.returncode == 0 and "unhealthy: it has sealed nothing" in result.stderr
+
+
 def test_native_code_that_holds_the_interpreters_lock_cannot_prevent_the_exit(tmp_path):
     body = ["while not Path('health.json').exists(): pass", "ctypes.PyDLL(None).sleep(1000)"]
     result, _ = supervise(tmp_path, body)

@@ -4,6 +4,7 @@ import socket
 import sys
 from contextlib import closing
 from http.client import HTTPConnection
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -29,7 +30,8 @@ def test_events_survive_a_cut_line(tmp_path):
 
 
 def test_a_failing_sink_only_warns(tmp_path, caplog):
-    Events(tmp_path / "absent").emit("mined", window=30)
+    (tmp_path / "a file").touch()
+    Events(tmp_path / "a file").emit("mined", window=30)
     assert "cannot write" in caplog.text
 
 
@@ -55,6 +57,15 @@ def test_logs_carry_role_and_window_as_text_or_json(logs, capsys, tmp_path):
     assert last.items() >= {"role": "mine", "window": 1620, "message": "two\nlines"}.items()
 
 
+def test_a_log_file_on_a_full_disk_is_reported_once(logs, capsys):
+    configure_logging("mine", logging.INFO)  # on the stderr that this phase captures
+    choose_log_outputs(False, Path("/dev/full"))
+    logs.info("one")
+    logs.info("two")
+    said = capsys.readouterr().err
+    assert said.count("No space left") == 1 and "two" in said and "Traceback" not in said
+
+
 def get(port, path):
     with closing(HTTPConnection("127.0.0.1", port, timeout=30)) as connection:
         connection.request("GET", path)
@@ -66,12 +77,15 @@ def test_metrics_and_health_are_served_and_a_taken_port_stops_nothing(tmp_path, 
     with socket.create_server(("127.0.0.1", 0)) as spare:
         config = TelemetryConfig(metrics_port=spare.getsockname()[1])
     port, health = config.metrics_port, [True]
-    with open_events(config, "trainer", tmp_path, True, lambda: health[0]) as events:
+    with open_events(
+        config, "trainer", tmp_path, True, lambda: health[0], lambda: "idle"
+    ) as events:
         events.emit("evaluated", **{"pass@4": 0.5, "why": "text"})
         assert "\ngrail_evaluated_pass_at_4 0.5\n" in get(port, "/metrics")[1]
         assert (get(port, "/healthz")[0], get(port, "/")[0]) == (200, 404)
         health[0] = False
-        assert get(port, "/healthz")[0] == 503 and "grail_healthy 0" in get(port, "/metrics")[1]
+        assert get(port, "/healthz") == (503, "idle\n")
+        assert "grail_healthy 0" in get(port, "/metrics")[1]
         with open_events(config, "miner", tmp_path, True, lambda: True) as second:
             second.emit("mined")
     assert "change GRAIL_METRICS_PORT" in caplog.text and events.read("mined")

@@ -1,0 +1,58 @@
+"""Whether a node that runs also does its work, and if not, why."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from grail.node.config import Role
+from grail.telemetry.events import Fields
+from grail.telemetry.logs import printable
+
+IDLE_WINDOWS = 5
+_WORK = {
+    "miner": ("sealed", "sealed nothing"),
+    "validator": ("audited", "decided no audit"),
+    "trainer": ("published", "published nothing"),
+}
+_WARNING_LENGTH = 300
+
+
+class WorkWatch(logging.Handler):
+    """Sees a role's useful work in its events, and the cause of its lack in its warnings."""
+
+    def __init__(self, role: Role, limit_seconds: float) -> None:
+        super().__init__(logging.WARNING)
+        self._event, self._lack = _WORK[role]
+        self._limit_seconds = limit_seconds
+        self._worked = time.monotonic()
+        self._warning: str | None = None
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Take the node's warnings until the block ends."""
+        logger = logging.getLogger("grail")
+        logger.addHandler(self)
+        try:
+            yield
+        finally:
+            logger.removeHandler(self)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        """Keep a warning, unless it is the supervisor's report of this very watch."""
+        if not (message := record.getMessage()).startswith("unhealthy:"):
+            self._warning = printable(message)[:_WARNING_LENGTH]
+
+    def on_event(self, event: str, fields: Fields) -> None:
+        """Note useful work. An audit that decided no rollout is none, unless nobody had sealed."""
+        decided = event != "audited" or fields["accepted"] or fields["rejected"]
+        if event == self._event and (decided or not fields["miners"]):
+            self._worked, self._warning = time.monotonic(), None
+
+    def why_idle(self) -> str | None:
+        """Return why the node counts as idle, if it does."""
+        seconds = time.monotonic() - self._worked
+        if seconds <= self._limit_seconds:
+            return None
+        cause = f"its last warning: {self._warning}" if self._warning else "it has logged no fault"
+        return f"it has {self._lack} for {seconds:.0f} s, and {cause}"
