@@ -145,7 +145,7 @@ def simulate(windows: int, work: Work) -> dict[Strategy, tuple[float, float, int
         for audit in history.judge(window, audits, partial(find_failure, POLICY)):
             failures[miners[audit.hotkey]] += audit.failure is not None
         if (window // 30 + 1) % MAINNET.weight_interval_windows == 0:
-            weights = REVISION.weights(history.mean_credits(window), "owner")
+            weights = REVISION.weights(history.mean_credits(window, REVISION), "owner")
             for hotkey, weight in weights.items():
                 pay[hotkey] += round(weight / weights["owner"] * U16)
 

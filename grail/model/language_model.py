@@ -61,6 +61,21 @@ class LanguageModel:
             raise ConfigError(f"cannot load the model in {folder}: {error!r:.300}") from error
         self._folder, self._config = folder, config
 
+    def unload(self) -> None:
+        """Forget the model, so that the next `load` reads all of it again."""
+        self.module = self._folder = self._config = None
+
+    def holds(self, folder: Path) -> bool:
+        """Return whether the config and the weights in memory are, bit for bit, the folder's."""
+        if self._config != read_json(folder / CONFIG_FILE):
+            return False
+        held: dict[str, Tensor] = self.module.state_dict()
+        return all(
+            torch.equal(_bits(held[name]), _bits(file.get_tensor(name).to(held[name])))
+            for name, file in stored_tensors(folder)
+            if name in held
+        )
+
     @property
     def head(self) -> Tensor:
         """[vocabulary, hidden]. The vocabulary may be padded beyond the tokenizer's."""
@@ -113,6 +128,11 @@ class LanguageModel:
                 raise does_not_fit(folder, name)
             # On a CPU this maps the file, so all processes share one copy in memory.
             parameter.data = tensor.to(parameter.device, parameter.dtype)
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    """View a tensor as integers, since a NaN does not equal itself."""
+    return tensor.flatten().view(torch.int16 if tensor.element_size() > 1 else torch.int8)
 
 
 def stored_tensors(folder: Path) -> Iterator[tuple[str, Any]]:

@@ -132,13 +132,25 @@ class Revision:
         claimed = min(groups * self.constants.group_size, self.constants.rollout_cap)
         return claimed * max(0, 1 - lost / len(verdicts))
 
-    def mean_credit(self, credits: Sequence[float | None], judged_windows: int) -> float:
+    def mean_credit(
+        self,
+        credits: Sequence[float | None],
+        judged_windows: int,
+        earlier: Sequence[float | None] = (),
+    ) -> float:
         """Average a miner's credit over the judged windows, given that of those which it sealed.
 
-        A window with no seal counts as 0, and an undecided one not at all.
+        A window with no seal counts as 0. An undecided one leaves the mean as it was: its place
+        goes to the newest decided one in `earlier`, which has the credit in each judged window of
+        the span before this one, newest first. Places that stay empty are left out, but only down
+        to half of both spans, so that no decided window is paid for more than twice.
         """
         decided = [credit for credit in credits if credit is not None]
-        return math.fsum(decided) / max(1, judged_windows - len(credits) + len(decided))
+        undecided = len(credits) - len(decided)
+        stand_ins = [credit for credit in earlier if credit is not None][:undecided]
+        counted = judged_windows - undecided + len(stand_ins)
+        least = min(judged_windows, math.ceil((judged_windows + len(earlier)) / 2))
+        return math.fsum(decided + stand_ins) / max(1, counted, least)
 
     def score(self, credit: float) -> float:
         """Return a mean credit's worth, from 0 to 1. The power favours a hotkey over its halves."""

@@ -27,9 +27,28 @@ class Breach(Record):
     conclusive: bool = False  # honest drift cannot produce it, so it fails the miner
 
     def __str__(self) -> str:
-        measured = "" if self.value is None else f" {self.value:.3g}"
-        limit = "" if self.limit is None else f" (limit {self.limit:.3g})"
-        return f"{self.check}: {self.detail}{measured}{limit}"
+        if self.value is None or self.limit is None:
+            measured = "" if self.value is None else f" {self.value:.3g}"
+            return f"{self.check}: {self.detail}{measured}"
+        value, limit = _told_apart(self.value, self.limit)
+        if self.check in ("reward", "timed_reward"):  # `limit` holds the grader's reward
+            return f"{self.check}: claimed {value}, but the grader gives {limit}"
+        if self.check == "rejections":
+            span = self.detail.removeprefix("rejections and strained stops ").rstrip(":")
+            return f"{self.check}: {value} {span}, strained stops included (limit {limit})"
+        bound = "minimum" if self.value < self.limit else "limit"
+        return f"{self.check}: {self.detail} {value} ({bound} {limit})"
+
+
+def _told_apart(value: float, limit: float) -> tuple[str, str]:
+    """Write two numbers with enough digits to show that they differ, and whole ones in full."""
+    for digits in range(3, 18):
+        first, second = (
+            f"{n:.{max(digits, 12) if n % 1 == 0 else digits}g}" for n in (value, limit)
+        )
+        if first != second:
+            break
+    return first, second
 
 
 # By check: its breach, or None if it passed. A check that did not run is absent.

@@ -1,11 +1,17 @@
 """Reading a sealed submission, one group at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from grail.network.store import Bucket, Store
 from grail.protocol.commitment import Commitment
 from grail.protocol.episode import Group
-from grail.protocol.errors import MalformedError, ProtocolViolationError, UnknownRevisionError
+from grail.protocol.errors import (
+    MalformedError,
+    MissingObjectError,
+    OutageError,
+    ProtocolViolationError,
+    UnknownRevisionError,
+)
 from grail.protocol.hashing import sha256_hex
 from grail.protocol.revision import unbroken_run
 from grail.submissions.format import (
@@ -39,6 +45,7 @@ class Submission:
         self._entries = {entry.number: entry for entry in manifest.groups}
         self.assignment = manifest.assignment
         self.credited_groups = min(unbroken_run(self._entries), context.constants.group_cap)
+        self._unseen_parts = _part_sizes(self._entries[n] for n in range(self.credited_groups))
 
     @classmethod
     def open(
@@ -75,12 +82,40 @@ class Submission:
             self._read_range, self._entries[number], context.constants.group_size, limit
         )
 
+    def require_delivered(self, keep_going: Callable[[], object] = lambda: None) -> None:
+        """Raise `OutageError` unless each part of the credited groups is there at its full size.
+
+        It takes one listing, and a read of the last byte of each part that this does not show.
+        `keep_going` is called before each read, and may raise. A repeat asks only for the rest.
+        """
+        try:
+            listed = self._bucket.sizes(self._prefix)
+        except OutageError:  # keys that may read need not be allowed to list
+            listed = {}
+        for name, size in list(self._unseen_parts.items()):
+            if listed.get(self._prefix + name, 0) < size:
+                keep_going()
+                if not self._read_range(name, size - 1, 1):
+                    raise MissingObjectError(f"{name} has less than the {size:,} bytes sealed")
+            del self._unseen_parts[name]
+
     def uploaded(self, number: int) -> float:
         """Return when the part that holds a group was uploaded."""
         return self._bucket.modified(self._prefix + part_name(self._entries[number].part))
 
     def _read_range(self, name: str, offset: int, length: int) -> bytes:
         return self._bucket.read_range(self._prefix + name, offset, length)
+
+
+def _part_sizes(entries: Iterable[GroupEntry]) -> dict[str, int]:
+    """Return the size that each part needs to hold these groups, of which no two may overlap."""
+    sizes: dict[str, int] = {}
+    for entry in sorted(entries, key=lambda entry: entry.offset):
+        name = part_name(entry.part)
+        if entry.offset < sizes.get(name, 0):
+            raise MalformedError(f"group {entry.number} shares bytes of {name} with another")
+        sizes[name] = entry.offset + entry.length
+    return sizes
 
 
 def read_group(

@@ -62,18 +62,24 @@ class Sample:
         return cls(submission, challenge, slots)
 
     def fetch(self) -> None:
-        """Fetch the groups that have not arrived yet.
+        """Fetch the groups that have not arrived yet, and see that all the others are uploaded.
 
         Raises `OutageError` or `BrokenSealError` if one cannot be had in time.
         """
         deadline = time.monotonic() + FETCH_SECONDS
-        for number in self.slots.keys() - self._groups.keys():
+
+        def require_time() -> None:
             if time.monotonic() > deadline:
-                raise OutageError(f"{len(self._groups)} of {len(self.slots)} groups came in time")
+                arrived = f"{len(self._groups)} of {len(self.slots)} sampled groups"
+                raise OutageError(f"the bucket is too slow, with {arrived} fetched")
+
+        for number in self.slots.keys() - self._groups.keys():
+            require_time()
             group = self._fetch_group(number)
             if self.submission.context.proof.rejects_copies and isinstance(group, Group):
                 self._upload_times[number] = self.submission.uploaded(number)
             self._groups[number] = group
+        self.submission.require_delivered(require_time)
 
     def verify(self, verifier: Verifier) -> SampleResult:
         """Verify every slot of the fetched sample."""

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from grail.proof.v5 import completion_digest
 from grail.protocol.episode import Group
 from grail.protocol.hashing import tagged_hash
 from grail.protocol.verdict import Breach
@@ -30,9 +29,7 @@ def fingerprints(
 ) -> list[Fingerprint]:
     """Hash these slots. The whole group is at hand, so each is compared with unsampled ones too."""
     calls = (episode.call for episode in group.episodes)
-    digests = [
-        tagged_hash("content", c.prompt.tobytes(), completion_digest(c.completion)) for c in calls
-    ]
+    digests = [tagged_hash("content", c.prompt.tobytes(), c.completion.tobytes()) for c in calls]
     return [
         Fingerprint((hotkey, group.number, n), digests[n], uploaded, digests[n] in digests[:n])
         for n in slots

@@ -1,58 +1,81 @@
-"""The validator's memory, in SQLite, keyed by hotkey so that a UID passes nothing on."""
+"""The validator's memory, in SQLite, keyed by hotkey so that a UID passes nothing on.
 
+Format 2 has format 1's tables, with a checksum among the marks and twice as many windows. A file
+of format 1 is read unchecked, and becomes format 2 at the first change.
+"""
+
+import logging
+import os
 import sqlite3
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from grail.protocol.constants import Constants
-from grail.protocol.errors import ConfigError
-from grail.protocol.revision import Tally, revision_for
+from grail.protocol.errors import ConfigError, MalformedError
+from grail.protocol.hashing import tagged_int
+from grail.protocol.revision import Revision, Tally
 from grail.protocol.verdict import Breach, Verdict
-from grail.reports import MinerAudit
+from grail.reports import MinerAudit, Report
 
-_FORMAT = 1
+DONE = "done"  # the mark of the last window that we are done with
+REVISION = "revision"  # the mark of the last judged window's revision
+
+_CHECKSUM = "checksum"  # a mark that only the file has. SQLite does not notice a changed value
+_FORMAT = 2
+_TABLES = ("judged", "results", "marks")
 _SCHEMA = f"""
-BEGIN;
 CREATE TABLE judged (window INTEGER PRIMARY KEY);
 CREATE TABLE results (
     window INTEGER, hotkey TEXT, credit REAL, failed INTEGER, trials INTEGER, rejections INTEGER,
     PRIMARY KEY (hotkey, window));
 CREATE TABLE marks (name TEXT PRIMARY KEY, window INTEGER);
 PRAGMA user_version = {_FORMAT};
-COMMIT;
 """
+
+log = logging.getLogger(__name__)
 
 
 class History:
-    """Each miner's recent results. A query covers `history_windows` windows, up to a given one."""
+    """Each miner's recent results. A query covers `history_windows` windows, up to a given one.
+
+    The database is in memory, and each change replaces the file whole. So a full disk, or whatever
+    happens to the file meanwhile, costs a running validator nothing. `:memory:` names no file.
+    """
 
     def __init__(self, path: Path, constants: Constants) -> None:
+        """Read the file. A damaged one is moved aside, which leaves the history empty."""
+        self._path = None if str(path) == ":memory:" else path
         self._span = constants.history_blocks
-        self._revision = revision_for(constants.preset, constants.revision)
-        try:
-            self._db = sqlite3.connect(path)
-            [(version,)] = self._db.execute("PRAGMA user_version")
-            if version == 0:
-                self._db.executescript(_SCHEMA)
-        except sqlite3.DatabaseError as error:
-            raise ConfigError(f"cannot open {path}: {error}. Move it away to start anew") from None
-        if version not in (0, _FORMAT):
-            raise ConfigError(f"{path} has format {version}, which is unknown: upgrade grail")
+        self.kept_blocks = 2 * self._span  # older windows stand in for undecided ones
+        self._saved: bytes | None = None
+        self._db = sqlite3.connect(":memory:")
+        self._db.executescript(_SCHEMA)
+        if self._path and path.exists():
+            try:
+                self._load(path)
+            except (sqlite3.Error, UnicodeError, MalformedError) as error:
+                _set_aside(path, error)
 
     def close(self) -> None:
-        """Close the file."""
+        """Close the database."""
         self._db.close()
 
     def mark(self, name: str) -> int | None:
-        """Return the window that was last stored under a name."""
+        """Return the number that was last stored under a name."""
         row = self._db.execute("SELECT window FROM marks WHERE name = ?", (name,)).fetchone()
         return int(row[0]) if row else None
 
-    def set_mark(self, name: str, window: int) -> None:
-        """Store a window under a name, so that it outlasts a restart."""
-        with self._db:
-            self._db.execute("INSERT OR REPLACE INTO marks VALUES (?, ?)", (name, window))
+    def set_mark(self, name: str, number: int) -> None:
+        """Store a number under a name, so that it outlasts a restart."""
+        with self._changing():
+            self._set_mark(name, number)
+
+    def last_judged(self) -> int | None:
+        """Return the newest window that has results."""
+        [(window,)] = self._db.execute("SELECT max(window) FROM judged")
+        return None if window is None else int(window)
 
     def judge(
         self,
@@ -72,20 +95,21 @@ class History:
 
     def record(self, window: int, audits: Sequence[MinerAudit]) -> None:
         """Store a window's results. Doing so again replaces them, so a restart may redo one."""
-        with self._db:
-            for table in ("judged", "results"):
-                self._db.execute(
-                    f"DELETE FROM {table} WHERE window = ? OR window <= ?",
-                    (window, window - self._span),
+        with self._changing():
+            self._record(window, audits)
+
+    def restore(self, reports: Sequence[Report]) -> None:
+        """Store the results in our own reports, oldest first, and be done with their windows."""
+        with self._changing():
+            for report in reports:
+                self._record(report.window, report.miners)
+                # A failure outlives the loss of the report that found it.
+                self._db.executemany(
+                    "INSERT OR IGNORE INTO results VALUES (?, ?, 0, 1, 0, 0)",
+                    [(end - self._span, hotkey) for hotkey, end in report.gated.items()],
                 )
-            self._db.execute("INSERT INTO judged VALUES (?)", (window,))
-            for audit in audits:
-                counts = Tally.of(audit.verdicts)
-                failed = audit.failure is not None
-                self._db.execute(
-                    "INSERT INTO results VALUES (?, ?, ?, ?, ?, ?)",
-                    (window, audit.hotkey, audit.credit, failed, counts.trials, counts.rejections),
-                )
+                self._set_mark(REVISION, report.revision)
+                self._set_mark(DONE, max(report.window, self.mark(DONE) or 0))
 
     def earlier_tally(self, hotkey: str, window: int) -> Tally:
         """Count a miner's trials since its last failure, so that no rejection fails it twice."""
@@ -108,21 +132,105 @@ class History:
         )
         return {hotkey: failed_at + self._span for hotkey, failed_at in rows}
 
-    def mean_credits(self, window: int) -> dict[str, float]:
+    def credits(self, window: int) -> dict[str, float | None]:
+        """Return the credit in one window of each miner that sealed it."""
+        rows = self._db.execute("SELECT hotkey, credit FROM results WHERE window = ?", (window,))
+        return dict(rows)
+
+    def mean_credits(self, window: int, revision: Revision) -> dict[str, float]:
         """Return each miner's mean credit over the judged windows. A failed miner's is 0."""
-        span = (window - self._span, window)
-        [(judged,)] = self._db.execute(
-            "SELECT count(*) FROM judged WHERE window > ? AND window <= ?", span
-        )
+        start, kept = window - self._span, (window - self.kept_blocks, window)
         rows = self._db.execute(
-            "SELECT hotkey, credit FROM results WHERE window > ? AND window <= ? ORDER BY hotkey",
-            span,
+            "SELECT window FROM judged WHERE window > ? AND window <= ? ORDER BY window DESC", kept
         )
-        credits = defaultdict(list)
-        for hotkey, credit in rows:
-            credits[hotkey].append(credit)
-        gated = self.gated(window)
-        return {
-            hotkey: 0.0 if hotkey in gated else self._revision.mean_credit(own, judged)
-            for hotkey, own in credits.items()
-        }
+        judged = [each for (each,) in rows]
+        earlier = [each for each in judged if each <= start]
+        credits: defaultdict[str, dict[int, float | None]] = defaultdict(dict)
+        for hotkey, each, credit in self._db.execute(
+            "SELECT hotkey, window, credit FROM results "
+            "WHERE window > ? AND window <= ? ORDER BY hotkey",
+            kept,
+        ):
+            credits[hotkey][each] = credit
+        gated, means = self.gated(window), {}
+        for hotkey, own in credits.items():
+            if recent := [credit for each, credit in own.items() if each > start]:
+                before = [own.get(each, 0.0) for each in earlier]
+                mean = revision.mean_credit(recent, len(judged) - len(earlier), before)
+                means[hotkey] = 0.0 if hotkey in gated else mean
+        return means
+
+    def _set_mark(self, name: str, number: int) -> None:
+        self._db.execute("INSERT OR REPLACE INTO marks VALUES (?, ?)", (name, number))
+
+    def _record(self, window: int, audits: Sequence[MinerAudit]) -> None:
+        for table in ("judged", "results"):
+            self._db.execute(
+                f"DELETE FROM {table} WHERE window = ? OR window <= ?",
+                (window, window - self.kept_blocks),
+            )
+        self._db.execute("INSERT INTO judged VALUES (?)", (window,))
+        for audit in audits:
+            counts, failed = Tally.of(audit.verdicts), audit.failure is not None
+            self._db.execute(
+                "INSERT INTO results VALUES (?, ?, ?, ?, ?, ?)",
+                (window, audit.hotkey, audit.credit, failed, counts.trials, counts.rejections),
+            )
+
+    def _checksum(self) -> int:
+        """Hash every row but the checksum's own, which is deleted."""
+        self._db.execute("DELETE FROM marks WHERE name = ?", (_CHECKSUM,))
+        rows = (sorted(map(repr, self._db.execute(f"SELECT * FROM {t}"))) for t in _TABLES)
+        return tagged_int("history", *map("".join, rows))
+
+    def _load(self, path: Path) -> None:
+        with closing(sqlite3.connect(path)) as file, self._db:
+            if file.execute("PRAGMA integrity_check(1)").fetchone() != ("ok",):
+                raise MalformedError("it fails SQLite's integrity check")
+            [(version,)] = file.execute("PRAGMA user_version")
+            if version > _FORMAT:
+                raise ConfigError(
+                    f"{path} has format {version}, which is unknown: upgrade grail, or move it "
+                    "away to have it rebuilt from our reports"
+                )
+            for table in _TABLES:
+                for row in file.execute(f"SELECT * FROM {table}"):
+                    self._db.execute(
+                        f"INSERT INTO {table} VALUES ({','.join('?' * len(row))})", row
+                    )
+            stated = self._db.execute("SELECT window FROM marks WHERE name = ?", (_CHECKSUM,))
+            if stated.fetchone() != (None if version == 1 else (self._checksum(),)):
+                raise MalformedError("its rows do not have their checksum")
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._db:
+            yield
+            if self._path:
+                self._set_mark(_CHECKSUM, self._checksum())
+        if self._path:
+            try:
+                self._save(self._path)
+            except OSError as error:
+                log.error("cannot save %s, so it is kept in memory: %s", self._path, error.strerror)
+
+    def _save(self, path: Path) -> None:
+        if self._saved and not (path.is_file() and path.read_bytes() == self._saved):
+            log.warning("%s was damaged or deleted: writing it again from memory", path)
+        data, draft = self._db.serialize(), path.with_suffix(".new")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+        self._saved = data
+
+
+def _set_aside(path: Path, why: Exception) -> None:
+    """Keep a damaged file in place of the last one that was."""
+    aside = path.with_suffix(".damaged")
+    log.error("%s is damaged, and becomes %s: %.200s", path, aside.name, why)
+    with suppress(OSError):  # the next save replaces it
+        path.replace(aside)
+        path.with_name(f"{path.name}-journal").unlink()

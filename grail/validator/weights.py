@@ -1,16 +1,18 @@
-"""Putting a report's weights on chain, and seeing that they arrive."""
+"""Putting the history's weights on chain, and seeing that they arrive."""
 
 import logging
 from dataclasses import dataclass, field
 
 from grail.network.chain import RateLimitedError
 from grail.network.subnet import Subnet
-from grail.protocol.errors import ConfigError, OutageError
+from grail.protocol.errors import ConfigError, OutageError, UnknownRevisionError
+from grail.protocol.revision import revision_for
 from grail.reports import Report
 from grail.telemetry.events import Events
-from grail.validator.history import History
+from grail.validator.history import REVISION, History
 
 _WEIGHTED = "weighted"  # history's mark: the last window that set weights
+_BURNED = "burned"  # history's mark: the UID that got their burn, or -1
 _FRESH_WINDOWS = 3
 _TOLERANCE = 0.002  # what 16-bit rounding can do to one of 256 shares
 
@@ -35,7 +37,7 @@ class _SentWeights:
 
 @dataclass
 class WeightSetter:
-    """Sets weights once an interval, from a recent and decided window, and reads them back."""
+    """Sets weights once an interval and for each new owner, and reads them back."""
 
     subnet: Subnet
     history: History
@@ -44,49 +46,63 @@ class WeightSetter:
     _deferrals: int = field(default=0, init=False)
     _unconfirmed: list[_SentWeights] = field(default_factory=list, init=False)
 
-    def update(self, report: Report) -> None:
-        """Check earlier weights, and set the report's if they are due.
+    def update(self, window: int, report: Report | None) -> None:
+        """Check earlier weights, and set new ones if they are due. A skipped window has no report.
 
         A refusal is only logged, and stops no audit: a permit comes and goes with each epoch.
         """
         try:
             self._read_back()
-            self._set(report)
+            self._set(window, report)
         except RateLimitedError as error:
             log.info("%s: they wait for the first window after that", error)
-        except (OutageError, ConfigError) as error:
+        except (OutageError, ConfigError, UnknownRevisionError) as error:
             log.error("weights are not set, and will be after the next window: %s", error)
 
-    def _set(self, report: Report) -> None:
-        chain, constants = self.subnet.chain, self.subnet.constants
-        interval = constants.weight_interval_windows * constants.window_blocks
-        last = self.history.mark(_WEIGHTED)
-        if last is not None and last // interval == report.window // interval:
+    def _set(self, window: int, report: Report | None) -> None:
+        chain, constants, history = self.subnet.chain, self.subnet.constants, self.history
+        # A skipped window costs nobody anything, so the last judged one's credits still hold.
+        judged = report.window if report else history.last_judged()
+        if judged is None:
             return
+        head = chain.head()
+        graph = chain.metagraph(head)
+        neurons, owner = graph.neurons, graph.neurons.get(graph.owner_hotkey)
+        burned = owner.uid if owner else -1
+        interval = constants.weight_interval_windows * constants.window_blocks
+        last = history.mark(_WEIGHTED)
+        is_due = last is None or last // interval != window // interval
+        if not is_due and history.mark(_BURNED) in (None, burned):
+            return
+
+        number = history.mark(REVISION) or constants.revision  # a history of format 1 has none
+        revision = revision_for(constants.preset, number)
+        paid = report.weights if report else neurons
+        credits = {h: c for h, c in history.mean_credits(judged, revision).items() if h in paid}
+        weights = revision.weights(credits, owner.hotkey if owner else None)
         # A weight of 0 for want of a verdict would be our outage at a miner's cost.
-        unknown = [
-            m for m in report.miners if m.credit is None and not report.weights.get(m.hotkey)
-        ]
-        all_unknown = unknown and len(unknown) == len(report.miners)
-        behind = chain.head() >= report.window + _FRESH_WINDOWS * constants.window_blocks
+        sealed = history.credits(judged)
+        unknown = [h for h, credit in sealed.items() if credit is None and not weights.get(h)]
+        all_unknown = unknown and len(unknown) == len(sealed)
+        behind = head >= window + _FRESH_WINDOWS * constants.window_blocks
         if (all_unknown or behind) and self._deferrals < constants.history_windows:
             self._deferrals += 1
             log.info("weights wait for a window that is recent and decided")
             return
 
-        neurons = chain.metagraph(chain.head()).neurons
-        by_uid = {neurons[h].uid: w for h, w in report.weights.items() if h in neurons and w}
+        by_uid = {neurons[h].uid: w for h, w in weights.items() if h in neurons and w}
         if not by_uid:
             log.warning("no weights to set: no miner has credit, and the owner has no UID")
             return
-        due = chain.set_weights(by_uid, version_key=report.revision)
+        due = chain.set_weights(by_uid, version_key=number)
         self._deferrals = 0
         if not unknown:  # otherwise they are set again, as soon as the chain allows
-            self.history.set_mark(_WEIGHTED, report.window)
-        self.events.emit("weights", window=report.window, uids=len(by_uid))
+            history.set_mark(_WEIGHTED, window)
+            history.set_mark(_BURNED, burned)
+        self.events.emit("weights", window=window, uids=len(by_uid))
         total = sum(by_uid.values())
         self._unconfirmed.append(
-            _SentWeights(report.window, {u: w / total for u, w in by_uid.items()}, due)
+            _SentWeights(window, {u: w / total for u, w in by_uid.items()}, due)
         )
 
     def _read_back(self) -> None:

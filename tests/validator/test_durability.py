@@ -4,6 +4,7 @@ import subprocess
 import threading
 import time
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
@@ -15,6 +16,7 @@ from grail.protocol.errors import OutageError
 from grail.protocol.policy import Policy
 from grail.protocol.revision import Revision
 from grail.reports import read_report
+from grail.submissions.writer import SubmissionWriter
 from grail.verifier import Verifier
 from tests.support.commands import GRAIL
 from tests.support.models import CPU, loaded
@@ -53,7 +55,7 @@ def test_a_window_with_a_bad_policy_is_skipped_before_any_counter_moves(
     miner.mine(60)
     validator.validate(60)
     assert caplog.text.count("skipping window 60") == 2 and message in caplog.text
-    assert validator.history.mean_credits(60) == {net.address("miner"): 32}
+    assert validator.history.mean_credits(60, Revision(LOCAL)) == {net.address("miner"): 32}
     assert validator.next_window() == 90
 
 
@@ -74,14 +76,14 @@ def test_after_downtime_it_catches_up_as_far_as_the_chain_allows(net, monkeypatc
     for window in range(30, 210, 30):
         miner.mine(window)
     net.ledger.advance(213)
-    chain, commitments = validator.subnet.chain, validator.subnet.chain.commitments
+    chain, as_of = validator.subnet.chain, validator.subnet.chain._as_of
 
-    def pruned(block):
+    def pruned(block, *query):
         if block < 80:
             raise OutageError("state already discarded")
-        return commitments(block)
+        return as_of(block, *query)
 
-    monkeypatch.setattr(chain, "commitments", pruned)
+    monkeypatch.setattr(chain, "_as_of", pruned)
     while (window := validator.next_window()) <= 180:
         validator.validate(window)
     assert [event["window"] for event in validator.events.read("audited")] == [90, 120, 150, 180]
@@ -107,6 +109,25 @@ def test_out_of_time_it_leaves_the_last_in_order_undecided(net, monkeypatch):
     order = Revision(LOCAL).audit_order(bytes.fromhex(report.challenge), map(net.address, "abcd"))
     assert [(a.hotkey, a.credit) for a in report.miners] == list(
         zip(order, [32, 32, None, None], strict=True)
+    )
+
+
+def test_weights_follow_the_owner_at_once_though_windows_are_skipped(net):
+    miner, validator = net.miner("miner"), net.validator()
+    validator.subnet = replace(
+        validator.subnet, constants=replace(LOCAL, weight_interval_windows=12)
+    )
+    validator = replace(validator)
+    net.subnet("heir")
+    miner.mine(30)
+    validator.validate(30)
+    net.ledger.owner = net.address("heir")  # who publishes nothing
+    for window in range(60, 420, 30):
+        validator.validate(window)
+    assert [event["window"] for event in validator.events.read("audited")] == [30]
+    assert [event["window"] for event in validator.events.read("weights")] == [30, 60, 360]
+    assert validator.subnet.chain.weights(net.address("validator")) == pytest.approx(
+        {net.uids["heir"]: 0.9, net.uids["miner"]: 0.1}, abs=1e-4
     )
 
 
@@ -159,7 +180,7 @@ def test_a_chain_outage_mid_window_is_ridden_out(net, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         validator.run()
     assert outages == [0]
-    assert validator.history.mean_credits(30) == {net.address("miner"): 32}
+    assert validator.history.mean_credits(30, Revision(LOCAL)) == {net.address("miner"): 32}
 
 
 @pytest.mark.parametrize(
@@ -222,6 +243,37 @@ def test_only_the_sampled_groups_are_read_and_their_order_is_no_matter(net, monk
         assert len(reads) == 2
     assert audits[0] == audits[1]
     assert [audit.credit for audit in audits] == [32, 32, 160]
+
+
+@pytest.mark.parametrize("fault", ["missing", "short", "late", "no listing"])
+def test_parts_that_the_audit_does_not_name_must_be_there_too(net, monkeypatch, fault):
+    know_revisions(monkeypatch, replace(LOCAL, audit_min=1, audit_max=1))
+    miner, context, groups = net.honest_work("miner")
+    writer = SubmissionWriter(miner.subnet.store, miner.subnet.hotkey, context, "sglang", 1)
+    for group in groups:
+        writer.add(group)
+    miner.seal(context, writer)
+    validator, advance = net.validator(), net.ledger.advance
+    challenge = validator.subnet.challenge_randomness(30)
+    [named] = context.revision.audit_sample(challenge, net.address("miner"), 2, 1)
+    [part] = net.folder.glob(f"store/*/submissions/*/*/part-000{1 - named}.bin")
+    data = part.read_bytes()
+    if fault == "no listing":
+        monkeypatch.setattr(FolderBucket, "sizes", Mock(side_effect=OutageError("denied")))
+    elif fault == "short":
+        part.write_bytes(data[:-1])
+    else:
+        part.unlink()
+    if fault == "late":
+        monkeypatch.setattr(
+            net.ledger, "advance", lambda b: (advance(b), b == 85 and part.write_bytes(data))
+        )
+    audit = net.audit_of(net.report(validator), "miner")
+    if fault in ("missing", "short"):
+        assert (audit.credit, audit.failure, net.ledger.head()) == (0, None, 90)
+        assert part.name in audit.void.detail
+    else:
+        assert audit.credit == 32
 
 
 @pytest.mark.serial

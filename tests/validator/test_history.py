@@ -1,12 +1,18 @@
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
 import pytest
 
-from grail.protocol.constants import MAINNET
+from grail.protocol.constants import LOCAL, MAINNET
 from grail.protocol.errors import ConfigError
-from grail.protocol.revision import Tally
+from grail.protocol.revision import Revision, Tally
 from grail.protocol.verdict import Breach, Outcome, Verdict
 from grail.reports import MinerAudit
 from grail.validator.history import History
 
+REVISION = Revision(MAINNET)
 MINER = "5" * 48
 FAILURE = Breach(check="draw", detail="", conclusive=True)
 REJECTION = (Verdict(group=0, slot=0, outcome=Outcome.REJECTED, breaches=(FAILURE,)),)
@@ -27,16 +33,16 @@ def test_absence_counts_as_zero_and_undecided_or_unjudged_windows_not_at_all(his
     record(history, 90, None)
     record(history, 150, 200.0)
     record(history, 150, 200.0)
-    assert history.mean_credits(150) == {MINER: 100}
+    assert history.mean_credits(150, REVISION) == {MINER: 100}
 
 
 def test_a_failure_gates_for_twelve_windows(history):
     record(history, 0, 0.0, failure=FAILURE)
     for window in range(30, 360, 30):
         record(history, window)
-        assert history.mean_credits(window) == {MINER: 0}
+        assert history.mean_credits(window, REVISION) == {MINER: 0}
     record(history, 360)
-    assert history.mean_credits(360) == {MINER: 100}
+    assert history.mean_credits(360, REVISION) == {MINER: 100}
 
 
 def test_rejections_add_up_until_they_have_failed_the_miner(history):
@@ -47,8 +53,64 @@ def test_rejections_add_up_until_they_have_failed_the_miner(history):
     assert history.earlier_tally(MINER, 120) == Tally()
 
 
-def test_a_damaged_file_is_named_and_left_alone(tmp_path):
-    (tmp_path / "history").write_text("not a database, " * 20)
-    with pytest.raises(ConfigError, match="Move it away"):
-        History(tmp_path / "history", MAINNET)
-    assert (tmp_path / "history").read_text().startswith("not a database")
+@pytest.mark.parametrize(
+    ("before", "mean"), [([100.0] * 12, 100), ([0.0] * 12, 100 / 12), ([], 100 / 6)]
+)
+def test_one_decided_window_and_eleven_undecided_earn_what_the_record_shows(history, before, mean):
+    for number, credit in enumerate([*before, 100.0, *[None] * 11]):
+        if credit == 0:
+            history.record(30 * number, [])
+        else:
+            record(history, 30 * number, credit)
+    assert history.mean_credits(30 * number, REVISION) == {MINER: pytest.approx(mean)}
+
+
+@pytest.mark.parametrize("period", [2, 3, 4, 6, 12])
+def test_being_undecided_at_will_pays_at_most_twice_the_decided_work(history, period):
+    for number in range(24):
+        record(history, 30 * number, None if number % period else 100.0)
+    assert history.mean_credits(690, REVISION) == {MINER: pytest.approx(2 * 100 / period)}
+
+
+def test_no_changed_byte_of_the_file_gives_other_results(tmp_path):
+    path = tmp_path / "history.sqlite"
+    record(History(path, MAINNET), 30, 100.5)
+    whole, emptied = path.read_bytes(), 0
+    for at in [at for at, byte in enumerate(whole) if byte and at != 63][::3]:  # 63: the format
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        with closing(History(path, MAINNET)) as history:
+            assert history.mean_credits(30, REVISION) in ({}, {MINER: 100.5})
+            emptied += history.last_judged() is None
+    assert emptied > 100
+
+
+def test_format_1_becomes_format_2_with_all_that_it_held(tmp_path):
+    def contents():
+        with closing(sqlite3.connect(path)) as db:
+            [(version,)] = db.execute("PRAGMA user_version")
+            tables = ("judged", "results", "marks")
+            return version, {
+                row for table in tables for row in db.execute(f"SELECT * FROM {table}")
+            }
+
+    path = tmp_path / "history.sqlite"
+    shutil.copy(Path(__file__).parents[1] / "samples/first/validator/history.sqlite", path)
+    history, (version, rows) = History(path, LOCAL), contents()
+    assert version == 1 and history.mark("done") == 30
+    history.record(60, [])
+    version, migrated = contents()
+    assert version == 2 and rows < migrated
+    assert sorted(History(path, LOCAL).mean_credits(60, Revision(LOCAL)).values()) == [0, 16]
+
+    with closing(sqlite3.connect(path)) as db, db:
+        db.execute("DELETE FROM marks WHERE name = 'checksum'")
+    assert History(path, LOCAL).last_judged() is None
+
+
+def test_a_later_format_is_refused_and_left_alone(tmp_path):
+    path = tmp_path / "history.sqlite"
+    with closing(sqlite3.connect(path)) as db:
+        db.execute("PRAGMA user_version = 3")
+    with pytest.raises(ConfigError, match="upgrade"):
+        History(path, MAINNET)
+    assert path.exists()

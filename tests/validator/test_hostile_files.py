@@ -3,6 +3,7 @@
 import gzip
 import os
 import random
+import re
 import tracemalloc
 from dataclasses import replace
 
@@ -106,6 +107,7 @@ def test_hostile_values(net, work, change, check):
         (lambda body: body.replace(b'"format":1', b'"format":2'), "format"),
         (lambda body: body.replace(b'"v6"', b'"v1"'), "refused"),
         (lambda body: body.replace(b'"v6"', b'"v5"'), "not v6"),
+        (lambda body: re.sub(rb'"offset":\d+', b'"offset":0', body), "shares bytes"),
         (lambda body: body.replace(b'"offset":0', b'"offset":9007199254740991'), "not the one"),
     ],
 )
