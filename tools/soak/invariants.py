@@ -1,104 +1,263 @@
-"""What must hold after a storm, judged from the chain and the reports."""
+"""What must hold after a storm, judged from the chain and from what the witness saw."""
 
+from collections.abc import Callable
+from itertools import combinations, groupby, pairwise
+from pathlib import Path
 from statistics import median
 
 from grail.checkpoint.cache import CheckpointCache
 from grail.checkpoint.feed import CheckpointFeed
-from grail.localnet.plan import TRAINER
-from grail.network.local.network import connect_local, local_store
-from grail.protocol.errors import MissingObjectError
-from grail.reports import read_report
+from grail.checkpoint.publish import ANCHOR_INTERVAL
+from grail.localnet.plan import TRAINER, Node
+from grail.protocol.constants import LOCAL
+from grail.protocol.errors import GrailError
+from grail.protocol.revision import Revision
+from grail.validator.history import History
 from tests.support.processes import survivors
-from tools.soak.storm import STEP, VALIDATORS, Storm
+from tools.soak.damage import CHECKPOINT
+from tools.soak.network import KEPT_CHECKPOINTS, KEPT_MANIFESTS, STEP, VALIDATORS
+from tools.soak.storm import Fault, Storm
 
+RECOVERY = 3  # all work is back in this window after a fault's, or after the trainer's return
 SETTLED = 10  # windows after which a process has all that it needs
+LEAK_WINDOWS = 200  # a shorter run cannot show a leak
 MEMORY_GROWTH = 1.1
 FILES_GROWTH = 4
 DISK_GROWTH = 1.25
+MOST_MANIFESTS = max(KEPT_MANIFESTS, KEPT_CHECKPOINTS + ANCHOR_INTERVAL) + ANCHOR_INTERVAL
 
 
-def judge(storm: Storm, windows: int) -> tuple[dict, list[str]]:
-    broken: list[str] = []
-    figures = {"windows": windows, "seconds": round(storm.seconds), **storm.faults}
-    figures |= _rewards(storm, windows, broken) | _resources(storm, broken)
-    if left := survivors(storm.orphans, 10):
-        broken.append(f"killed nodes left processes behind: {left}")
-    return figures, broken
+class Judge:
+    """Each check returns its figures, and adds what it finds wrong to `broken`."""
 
+    def __init__(self, storm: Storm, windows: int) -> None:
+        self._storm, self._network, self._witness = storm, storm.network, storm.witness
+        self._windows = range(1, windows + 1)
+        self._sealed = {n: self._witness.subnet.sealed_miners(n * STEP) for n in self._windows}
+        self.broken = list(storm.deaths)
 
-def _rewards(storm: Storm, windows: int, broken: list[str]) -> dict:
-    subnet = connect_local(storm.folder.path, storm.folder.hotkey(TRAINER))
-    miners = {storm.addresses[node]: node for node in storm.plan.miner_nodes}
-    seals = compared = 0
-    for window in range(STEP, (windows + 1) * STEP, STEP):
-        reports = []
-        for address in (storm.addresses[node] for node in VALIDATORS):
-            try:
-                reports.append(
-                    read_report(local_store(storm.folder.path, address), address, window)
+    def figures(self) -> dict:
+        storm = self._storm
+        figures = {"windows": len(self._windows), "seconds": round(storm.seconds)}
+        figures["faults"] = storm.counts()
+        for check in (self._verdicts, self._pay, self._work, self._weights, self._resources):
+            figures |= check()
+        if left := survivors(storm.orphans, 10):
+            self.broken.append(f"killed nodes left processes behind: {left}")
+        return figures
+
+    def _verdicts(self) -> dict:
+        """No honest miner is failed or shunned, the cheat is unpaid, and validators agree."""
+        witness, network, compared = self._witness, self._network, 0
+        for (validator, number), versions in witness.reports.items():
+            for report, miner in ((r, m) for r in versions for m in network.miners):
+                hotkey, where = network.addresses[miner], f"{miner.label} in window {number}"
+                if miner.cheat and report.weights.get(hotkey):
+                    self.broken.append(f"{where} is paid by {validator.name}")
+                if not miner.cheat and hotkey in report.gated:
+                    self.broken.append(f"{where} is failed by {validator.name}")
+        for number in self._windows:
+            for hotkey in self._sealed[number]:
+                audits = (self._audit(validator, number, hotkey) for validator in VALIDATORS)
+                for one, other in combinations([a for a in audits if a and a.verdicts], 2):
+                    compared += 1
+                    if one.verdicts != other.verdicts:
+                        self.broken.append(f"validators disagree on {hotkey} in window {number}")
+        cheats = len(network.miners) - len(network.honest)
+        if shunned := [number for number, count in witness.left_out.items() if count > cheats]:
+            self.broken.append(f"the trainer left out an honest miner in windows {shunned}")
+        return {"equal audits": compared}
+
+    def _pay(self) -> dict:
+        """Weights are what a validator's reports add up to, and the burn follows the owner."""
+        network, revision, checked = self._network, Revision(LOCAL), 0
+        [changed] = (fault.window for fault in self._storm.faults if fault.kind == "owner")
+        span = 2 * LOCAL.history_windows + 1
+        for validator in VALIDATORS:
+            history = History(Path(":memory:"), LOCAL)
+            lost = [f for f in self._storm.faults if f.node == validator]
+            for number in self._windows:
+                if not (versions := self._witness.reports.get((validator, number))):
+                    continue
+                report, where = versions[-1], f"{validator.name} in window {number}"
+                history.record(report.window, report.miners)
+                owner = max(report.weights, key=report.weights.get)
+                if number >= changed and owner != network.heir:
+                    self.broken.append(f"{where} burns to the former owner")
+                # A window is gone for good once both its report and the history are.
+                made = self._back(validator, number + 1)
+                kinds = {f.kind for f in lost if number - span <= f.window <= made}
+                if not {"report", "state", "kill"} <= kinds:
+                    checked += 1
+                    due = revision.weights(history.mean_credits(report.window, revision), owner)
+                    if any(abs(report.weights.get(h, 0) - w) > 1e-9 for h, w in due.items()):
+                        self.broken.append(f"{where} has weights that its reports do not give")
+            on_chain = self._witness.subnet.chain.weights(network.addresses[validator])
+            if on_chain.get(len(network.nodes), 0) < LOCAL.burn - 0.01:
+                self.broken.append(f"{validator.name} has left the weights {on_chain} on chain")
+        return {"reports with checked weights": checked}
+
+    def _work(self) -> dict:
+        """A seal, a credit or a step is only ever lost to a recent fault that bears on it."""
+        network, sealed, addresses = self._network, self._sealed, self._network.addresses
+        manifests = list(self._witness.manifests.values())
+        trained = {
+            later.trained_through // STEP
+            for earlier, later in pairwise(manifests)
+            if later.step != earlier.step and later.trained_through
+        }
+        seals, audits, steps = [], [], []
+        for miner in network.honest:
+            hotkey = addresses[miner]
+            seals.append(
+                self._gaps(
+                    f"{miner.name} has no seal",
+                    {n: hotkey in sealed[n] for n in self._windows},
+                    lambda f, miner=miner: (
+                        self._hits_cache(f, miner) or (f.node == miner and f.kind == "down")
+                    ),
                 )
-            except MissingObjectError:
-                broken.append(f"window {window} has no report of {address}")
-        sealed = subnet.sealed_miners(window)
-        seals += len(sealed)
-        for report in reports:
-            audits = {audit.hotkey: audit for audit in report.miners}
-            for hotkey, node in miners.items():
-                audit, where = audits.get(hotkey), f"{node.label} in window {window}"
-                claim = 16 * sealed[hotkey].sealed_groups if hotkey in sealed else 0
-                if node.cheat and report.weights.get(hotkey):
-                    broken.append(f"{where} is paid")
-                if not node.cheat and hotkey in report.gated:
-                    broken.append(f"{where} is failed")
-                # One rollout may be lost to drift.
-                if not node.cheat and claim and not (audit and (audit.credit or 0) >= claim - 1):
-                    broken.append(
-                        f"{where} sealed {claim} rollouts, and got {audit and audit.credit}"
-                    )
-        if len(reports) == 2:
-            compared += 1
-            if len({report.model_dump_json(exclude={"hotkey"}) for report in reports}) > 1:
-                broken.append(f"the validators disagree on window {window}")
-
-    feed = CheckpointFeed(subnet, CheckpointCache(storm.folder.path / "newcomer"))
-    newest = feed.fetch(feed.own()).manifest
-    steps = newest.step
-    if newest.trained_through < (windows - 2) * STEP:
-        broken.append(f"nothing was published after window {newest.trained_through}")
-    if steps < windows / 2 or seals < windows * len(miners) / 2:
-        broken.append(f"little work was done: {steps} steps and {seals} seals")
-    return {"seals": seals, "windows with equal reports": compared, "steps": steps}
-
-
-def _resources(storm: Storm, broken: list[str]) -> dict:
-    """Each process's last windows against its first settled ones, and likewise the disk."""
-    worst_memory, worst_files, longest = 1.0, 0, 0
-    unjudged = set(storm.plan.nodes)
-    for (node, _), samples in storm.usage.items():
-        longest, settled = max(longest, len(samples)), samples[SETTLED:]
-        if len(settled) >= 2 * SETTLED:
-            (memory, files), (later_memory, later_files) = (
-                map(median, zip(*part, strict=True))
-                for part in (settled[:SETTLED], settled[-SETTLED:])
             )
-            unjudged.discard(node)
-            worst_memory = max(worst_memory, later_memory / memory)
-            worst_files = max(worst_files, later_files - files)
-            if later_memory > MEMORY_GROWTH * memory or later_files > files + FILES_GROWTH:
-                broken.append(f"{node.name} grew to {later_memory} bytes and {later_files} files")
-    quarter = len(storm.disk) // 4
-    if unjudged:
-        broken.append(f"too short to show a leak in {sorted(node.name for node in unjudged)}")
-    second, last = (
-        median(level for level, _ in part)
-        for part in (storm.disk[quarter : 2 * quarter], storm.disk[-quarter:])
-    )
-    if last > DISK_GROWTH * second:
-        broken.append(f"the disk grew from {second} to {last} bytes")
-    return {
-        "longest life in windows": longest,
-        "worst memory growth": round(worst_memory, 3),
-        "worst growth in open files": worst_files,
-        "disk MB in the second and last quarter": [round(second / 1e6, 1), round(last / 1e6, 1)],
-        "kB of records a window": round(storm.disk[-1][1] / len(storm.disk) / 1e3),
-    }
+            for validator in VALIDATORS:
+                audits.append(
+                    self._gaps(
+                        f"{validator.name} does not credit {miner.name}",
+                        {
+                            n: self._is_credited(validator, n, hotkey)
+                            for n in self._windows
+                            if hotkey in sealed[n]
+                        },
+                        lambda f, miner=miner, validator=validator: (
+                            self._hits_cache(f, validator)
+                            or (f.node, f.kind) == (miner, "submission")
+                        ),
+                        reader=validator,
+                    )
+                )
+        honest = {addresses[miner] for miner in network.honest}
+        steps.append(
+            self._gaps(
+                "no step is published",
+                {n: n in trained for n in self._windows if honest & sealed[n].keys()},
+                lambda f: f.node == TRAINER or f.kind in ("submission", "store outage"),
+                reader=TRAINER,
+            )
+        )
+        figures = {}
+        for name, results in (("seals", seals), ("credits", audits), ("steps", steps)):
+            done, lost, longest = zip(*results, strict=True)
+            figures[name] = {"done": sum(done), "lost": sum(lost), "longest gap": max(longest)}
+            if 2 * sum(done) < len(results) * len(self._windows):
+                self.broken.append(f"little work was done: {sum(done)} {name}")
+        return figures
+
+    def _gaps(
+        self,
+        lack: str,
+        done: dict[int, bool],
+        bears: Callable[[Fault], bool],
+        reader: Node | None = None,
+    ) -> tuple[int, int, int]:
+        """Require a cause for each window's loss. Return the done, the lost and the longest gap.
+
+        A `reader` works on a window in the next one, or when it is back from its downtime.
+        """
+        faults = [f for f in self._storm.faults if f.kind in CHECKPOINT or bears(f)]
+        lost = [number for number, is_done in done.items() if not is_done]
+        for number in lost:
+            worked = self._back(reader, number + 1) if reader else number
+            if not any(f.window <= worked and number < self._healed(f) for f in faults):
+                self.broken.append(f"{lack} in window {number}, and no recent fault explains it")
+        runs = groupby(enumerate(lost), lambda pair: pair[1] - pair[0])
+        return len(done) - len(lost), len(lost), max((len(list(r)) for _, r in runs), default=0)
+
+    def _healed(self, fault: Fault) -> int:
+        """Return the first window that a fault must not cost."""
+        if fault.kind in CHECKPOINT:
+            return self._back(TRAINER, fault.window + 1) - 1 + RECOVERY
+        return fault.window + (
+            1 if fault.kind in ("down", "submission", "store outage") else RECOVERY
+        )
+
+    def _back(self, node: Node, number: int) -> int:
+        """Return the first window, from this one on, in which a node was running."""
+        while Fault(number, "down", node) in self._storm.faults:
+            number += 1
+        return number
+
+    def _hits_cache(self, fault: Fault, node: Node) -> bool:
+        cache = self._network.cache
+        return fault.kind == "cache" and cache(fault.node) == cache(node)
+
+    def _audit(self, validator: Node, number: int, hotkey: str):
+        versions = self._witness.reports.get((validator, number), [])
+        return next((a for r in reversed(versions) for a in r.miners if a.hotkey == hotkey), None)
+
+    def _is_credited(self, validator: Node, number: int, hotkey: str) -> bool:
+        """One rollout may be lost to drift. Any more would be a wrong verdict, and not a loss."""
+        audit = self._audit(validator, number, hotkey)
+        if not audit or audit.void or audit.credit is None:
+            return False
+        if audit.credit < LOCAL.group_size * self._sealed[number][hotkey].sealed_groups - 1:
+            self.broken.append(f"{validator.name} gave {hotkey} {audit.credit} in window {number}")
+        return True
+
+    def _weights(self) -> dict:
+        """No published weight is further from the origin than the steps can have taken it."""
+        witness, last = self._witness, self._windows[-1]
+        feed = CheckpointFeed(witness.subnet, CheckpointCache(self._network.path / "newcomer"))
+        try:
+            newest = feed.fetch(feed.own()).manifest
+            if newest.trained_through < (last - 1) * STEP:
+                self.broken.append(f"nothing was published after block {newest.trained_through}")
+        except GrailError as error:
+            self.broken.append(f"a new node cannot fetch the last checkpoint: {error}")
+        for digest, move in witness.moves.items():
+            if move > 1:
+                self.broken.append(f"step {witness.manifests[digest].step} has damaged weights")
+        return {
+            "checkpoints with checked weights": len(witness.moves),
+            "furthest weight, over its limit": round(max(witness.moves.values()), 3),
+        }
+
+    def _resources(self) -> dict:
+        """Each process's last windows against its first settled ones, and likewise the disk."""
+        storm, manifests = self._storm, max(use.manifests for use in self._storm.disk)
+        if manifests > MOST_MANIFESTS:
+            self.broken.append(f"the trainer's bucket has held {manifests} manifests")
+        if len(self._windows) < LEAK_WINDOWS:
+            return {"most manifests": manifests, "leaks": f"not judged in under {LEAK_WINDOWS}"}
+        worst_memory, worst_files, longest = 1.0, 0, 0
+        unjudged = set(self._network.nodes)
+        for (node, _), samples in storm.usage.items():
+            longest, settled = max(longest, len(samples)), samples[SETTLED:]
+            if len(settled) >= 2 * SETTLED:
+                (memory, files), (later_memory, later_files) = (
+                    map(median, zip(*part, strict=True))
+                    for part in (settled[:SETTLED], settled[-SETTLED:])
+                )
+                unjudged.discard(node)
+                worst_memory = max(worst_memory, later_memory / memory)
+                worst_files = max(worst_files, later_files - files)
+                if later_memory > MEMORY_GROWTH * memory or later_files > files + FILES_GROWTH:
+                    self.broken.append(
+                        f"{node.name} grew to {later_memory} bytes and {later_files} files"
+                    )
+        if unjudged:
+            self.broken.append(f"too short to show a leak in {sorted(n.name for n in unjudged)}")
+        quarter, levels = len(storm.disk) // 4, {}
+        for measure in ("size", "entries"):
+            second, last = levels[f"disk {measure} in the second and last quarter"] = [
+                median(getattr(use, measure) for use in part)
+                for part in (storm.disk[quarter : 2 * quarter], storm.disk[-quarter:])
+            ]
+            if last > DISK_GROWTH * second:
+                self.broken.append(f"the disk's {measure} grew from {second} to {last}")
+        return {
+            "most manifests": manifests,
+            "longest life in windows": longest,
+            "worst memory growth": round(worst_memory, 3),
+            "worst growth in open files": worst_files,
+            **levels,
+            "kB of records a window": round(storm.disk[-1].records / len(storm.disk) / 1e3),
+        }
