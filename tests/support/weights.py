@@ -109,5 +109,5 @@ def zero_a_block(path):
     stat = path.stat()
     with path.open("r+b") as file:
         file.seek(stat.st_size // 2)
-        file.write(bytes(4096))
+        file.write(bytes(min(4096, stat.st_size // 2)))
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
