@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Self, get_args
+from typing import Annotated, Any, Self, cast, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
@@ -59,7 +59,7 @@ class Config(BaseSettings):
         The copy still knows which of them were set.
         """
         values = {name: getattr(settings, name) for name in cls.model_fields}
-        return cls.model_construct(settings.model_fields_set & values.keys(), **values)
+        return cast(Self, cls.model_construct(settings.model_fields_set & values.keys(), **values))
 
     @field_validator("*", mode="before")
     @classmethod
