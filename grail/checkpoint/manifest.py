@@ -94,7 +94,7 @@ class CheckpointManifest(Document):
     KIND: ClassVar[str] = "checkpoint manifest"
     MAX_BYTES: ClassVar[int] = 1 << 20
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1  # 2 only if the policy needs it, so that older nodes can go on
     preset: Preset
     policy: Policy
     step: Count  # optimizer steps since the run began
@@ -117,6 +117,8 @@ class CheckpointManifest(Document):
     def _can_be_fetched(self) -> Self:
         if (self.delta and not self.parent) or not (self.delta or self.is_anchor):
             raise ValueError("a checkpoint must be an anchor, or a delta from its parent")
+        if self.format < self.policy.format:
+            raise ValueError(f"its policy needs format {self.policy.format}")
         return self
 
     @classmethod

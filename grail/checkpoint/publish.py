@@ -90,6 +90,7 @@ def publish_checkpoint(
         # The first window that looks up its checkpoint at a block after the head.
         window = constants.window_at(subnet.chain.head() - constants.checkpoint_offset)
         manifest = CheckpointManifest(
+            format=snapshot.policy.format,
             hotkey=subnet.hotkey.address,
             window=window + constants.window_blocks,
             preset=constants.preset,

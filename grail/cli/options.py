@@ -20,6 +20,28 @@ Drand = Annotated[
 ]
 Env = Annotated[str | None, Option(help="The environment to learn.")]
 Data = Annotated[str | None, Option(metavar="PATH", help="The environment's data.")]
+ColumnsFlag = Annotated[
+    str | None,
+    Option("--columns", metavar="KEY=NAME,...", help="The data's own names for columns."),
+]
+AnswerFormatFlag = Annotated[
+    str | None,
+    Option(
+        "--answer-format",
+        metavar="FORMAT",
+        help="tags, boxed, answer_tag or plain. [default: tags]",
+    ),
+]
+SystemPrompt = Annotated[str | None, Option(metavar="TEXT", help="Starts every system message.")]
+ChatTemplate = Annotated[
+    str | None, Option(metavar="FILE", help="For a base model: base, chatml or a Jinja file.")
+]
+Grader = Annotated[
+    str | None, Option(metavar="FILE[:NAME]", help="The Python function of --env function.")
+]
+Thinking = Annotated[
+    str | None, Option(metavar="MODE", help="instructed or native. [default: instructed]")
+]
 Output = Annotated[Path, Option("--output", "-o", help="What to write.")]
 EngineFlag = Annotated[str | None, Option("--engine", help="sglang, vllm or torch.")]
 EngineUrls = Annotated[

@@ -1,10 +1,14 @@
-"""The tags around reasoning and answers: asking for them, and reading a completion by them."""
+"""How an answer is asked for, and how a completion is read, in each answer format."""
 
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import cast
 
-from grail.protocol.policy import ThinkingMode
+from grail.envs.graders.number import boxes, unboxed
+from grail.envs.prose import Kind, final_answer
+from grail.protocol.policy import AnswerFormat, ThinkingMode
 
 MAX_ANSWER_CHARS = 100_000
 
@@ -12,37 +16,85 @@ _REASONING: dict[ThinkingMode, tuple[str, str]] = {
     "instructed": ("<start_working_out>", "</end_working_out>"),
     "native": ("<think>", "</think>"),
 }
-_SOLUTION_TAG = re.compile(r"<(/?)solution>", re.IGNORECASE | re.ASCII)
+_ANSWER_TAGS: dict[AnswerFormat, str] = {"tags": "SOLUTION", "answer_tag": "answer"}
+_ANY_CASE = re.IGNORECASE | re.ASCII
 # As in <|im_end|>, with the full-width bars that DeepSeek's tokenizers use.
 _END_OF_TEXT = re.compile(r"<[|\uff5c][\w\u2581]{1,30}[|\uff5c]>|</s>|<eos>|<end_of_turn>")
 _FENCE = re.compile(r"```(?:[\w+-]*[ \t]*\n)?(.*)```", re.DOTALL)
 _TIDY_TRAILING_CHARS = 50
+_BOX = re.compile(r"\\(?:boxed|fbox)")
+_CLOSING_MARKS = "} \t\n.$*\\])"  # of the formula and the sentence that a box is in
 
 
-def chat(mode: ThinkingMode, question: str, answer_is: str) -> list[dict[str, str]]:
-    """Return the messages that ask a question and name the tags for the reply.
+class Style(str):
+    """A thinking mode that also carries the answer format.
 
-    `answer_is` completes "Then give ... between the tags".
+    An environment passes its `thinking_mode` to `chat` and `read_reply`. So it follows every
+    format, even if it was written when there was only one.
     """
-    opening, closing = _REASONING[mode]
-    first = "Think the problem through"
-    if mode == "instructed":  # a native model's template opens its own
-        first += f" between {opening} and {closing}"
-    system = (
-        f"{first}. Then give {answer_is} between <SOLUTION> and </SOLUTION>. "
-        "Give one answer, and write nothing after it."
-    )
-    return [{"role": "system", "content": system}, {"role": "user", "content": question}]
+
+    answer_format: AnswerFormat
+
+
+def styled(mode: ThinkingMode, answer_format: AnswerFormat) -> ThinkingMode:
+    """Return the `thinking_mode` to give an environment. It equals `mode`."""
+    style = Style(mode)
+    style.answer_format = answer_format
+    return cast(ThinkingMode, style)
+
+
+def format_of(mode: ThinkingMode) -> AnswerFormat:
+    """Return the answer format that an environment's `thinking_mode` carries."""
+    return getattr(mode, "answer_format", "tags")
+
+
+def chat(
+    mode: ThinkingMode, question: str, answer_is: str, kind: Kind = "text"
+) -> list[dict[str, str]]:
+    """Return the messages that ask a question, and say how to mark the answer.
+
+    `answer_is` completes "Then give ... between the tags". `kind` is as for `read_reply`.
+    """
+    asked, answer_format = {"role": "user", "content": question}, format_of(mode)
+    if answer_format == "plain":
+        return [asked]
+    first, where = "Think the problem through", "in \\boxed{}"
+    if tag := _ANSWER_TAGS.get(answer_format):
+        where = f"between <{tag}> and </{tag}>"
+        if mode == "instructed":  # a native model's template opens its own
+            first += " between {} and {}".format(*_REASONING[mode])
+    elif kind == "code":
+        where = "in a fenced code block"
+    system = f"{first}. Then give {answer_is} {where}. Give one answer, and write nothing after it."
+    return [{"role": "system", "content": system}, asked]
+
+
+def with_system(messages: Sequence[Mapping[str, str]], text: str) -> list[Mapping[str, str]]:
+    """Put a text at the start of a chat's system message, which is added if there is none."""
+    if not text:
+        return list(messages)
+    if messages and messages[0]["role"] == "system":
+        text, messages = f"{text}\n\n{messages[0]['content']}", messages[1:]
+    return [{"role": "system", "content": text}, *messages]
+
+
+def marked(mode: ThinkingMode, answer: str) -> str:
+    """Return a completion that gives this answer, and nothing else."""
+    if tag := _ANSWER_TAGS.get(format_of(mode)):
+        return f"<{tag}>{answer}</{tag}>"
+    if format_of(mode) == "boxed":
+        return f"\\boxed{{{answer}}}"
+    return f"```\n{answer}\n```" if "\n" in answer else f"Answer: {answer}"
 
 
 @dataclass(frozen=True)
 class Reply:
-    """A completion, as read by its tags."""
+    """A completion, as read in its answer format."""
 
     answer: str  # as written. Empty if it is missing, blank, unclosed, too long or one of several
-    reasoned: bool  # it closed its reasoning
+    reasoned: bool  # it closed its reasoning, or answered where no such tag was asked for
     trailing: int  # characters after the answer
-    tags: int  # SOLUTION tags, opening and closing
+    tags: int  # around answers, opening and closing. An answer without tags counts as two
 
     @property
     def answered(self) -> bool:
@@ -70,13 +122,22 @@ class Reply:
         return text
 
 
-def read_reply(mode: ThinkingMode, completion: str) -> Reply:
-    """Find a completion's answer.
+def read_reply(mode: ThinkingMode, completion: str, kind: Kind = "text") -> Reply:
+    """Find a completion's answer. `kind` says what to look for where no tag marks it."""
+    if tag := _ANSWER_TAGS.get(format_of(mode)):
+        return _read_tags(mode, completion, tag)
+    *thoughts, text = re.split("</think>", completion.replace("\r\n", "\n"), flags=_ANY_CASE)
+    answer, after = _read_untagged(_END_OF_TEXT.sub("", text), format_of(mode), kind)
+    is_thinking = re.search("<think>", text, _ANY_CASE)
+    if is_thinking or not answer.strip() or len(answer) > MAX_ANSWER_CHARS:
+        return Reply("", mode == "native" and bool(thoughts), 0, 0)
+    return Reply(answer, mode != "native" or bool(thoughts), len(after.strip()), 2)
 
-    The blocks after the reasoning count, or all if there is none after it. They must agree.
-    """
-    reasoning = re.search(re.escape(_REASONING[mode][1]), completion, re.IGNORECASE | re.ASCII)
-    tags = list(_SOLUTION_TAG.finditer(completion))
+
+def _read_tags(mode: ThinkingMode, completion: str, name: str) -> Reply:
+    """The blocks after the reasoning count, or all if there is none after it. They must agree."""
+    reasoning = re.search(re.escape(_REASONING[mode][1]), completion, _ANY_CASE)
+    tags = list(re.finditer(f"<(/?){name}>", completion, _ANY_CASE))
     blocks = [(start, end) for start, end in pairwise(tags) if not start[1] and end[1]]
     if reasoning and any(tag.start() >= reasoning.end() for tag in tags):
         blocks = [block for block in blocks if block[0].start() >= reasoning.end()]
@@ -86,3 +147,29 @@ def read_reply(mode: ThinkingMode, completion: str) -> Reply:
         return Reply("", bool(reasoning), 0, len(tags))
     trailing = _END_OF_TEXT.sub("", completion[blocks[0][1].end() :]).strip()
     return Reply(answers[0].replace("\r\n", "\n"), bool(reasoning), len(trailing), len(tags))
+
+
+def _read_untagged(text: str, answer_format: AnswerFormat, kind: Kind) -> tuple[str, str]:
+    """Return the answer and what follows it: code blocks, or boxes, or else the prose's own."""
+    is_plain = answer_format == "plain"
+    if kind == "code":
+        return _read_fences(text) if "```" in text else (text if is_plain else "", "")
+    if (boxed := boxes(text)) != []:
+        # Only an expression can be a list, such as the two roots of an equation.
+        if not boxed or (len(set(boxed)) > 1 and kind != "expression"):
+            return "", ""
+        if not (answer := unboxed(text)):
+            return "", ""
+        last_box = _BOX.split(text)[-1]
+        return answer, last_box.partition(boxed[-1] or "}")[2].lstrip(_CLOSING_MARKS)
+    if not is_plain:
+        return "", ""
+    if kind == "text" and "```" in text:
+        return _read_fences(text)
+    return final_answer(text.replace("```", ""), kind)
+
+
+def _read_fences(text: str) -> tuple[str, str]:
+    """Return all from the first fence to the last, or to the end if that one is not closed."""
+    end = len(text) if text.count("```") % 2 else text.rindex("```") + 3
+    return text[text.index("```") : end], text[end:]

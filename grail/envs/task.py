@@ -1,6 +1,8 @@
 """A policy's environments and tokenizer: from seeds to prompts, and from episodes to rewards."""
 
+import logging
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,16 +12,19 @@ import numpy as np
 
 from grail.envs.base import Environment, Grade, Problem, Split
 from grail.envs.data.rows import Dataset
-from grail.envs.registry import open_env
+from grail.envs.registry import is_built_in, open_env
+from grail.envs.tags import format_of, marked, styled, with_system
 from grail.model.tokenizer import Tokenizer
 from grail.protocol.episode import Episode, Tokens
 from grail.protocol.errors import ConfigError, GrailError, MalformedError, OutageError
 from grail.protocol.hashing import shuffled, tagged_int
-from grail.protocol.policy import Policy
+from grail.protocol.policy import Policy, ThinkingMode
 from grail.protocol.seeds import Assignment
 from grail.runtime.threads import in_parallel
 
 _MAX_ATTEMPTS = 256
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +33,8 @@ class Prompt:
 
     problem: Problem
     tokens: Tokens
-    env: str  # the id of the environment that the mix chose
+    env: str  # the key of the environment that the mix chose
+    messages: Sequence[Mapping[str, str]] = ()  # the problem's, with the policy's system prompt
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ class Task:
 
     policy: Policy
     tokenizer: Tokenizer
-    envs: Mapping[str, Environment]  # by id
+    envs: Mapping[str, Environment]  # by key
 
     @classmethod
     def open(
@@ -47,16 +53,14 @@ class Task:
 
         Only data sets that were read from their source have held-out rows.
         """
-        tokenizer = Tokenizer(model_folder)
+        tokenizer = Tokenizer(model_folder, policy.chat_template)
         if tokenizer.digest != policy.tokenizer_digest:
             raise MalformedError(
                 f"the tokenizer's digest is {tokenizer.digest[:16]}, "
                 f"and the policy names {policy.tokenizer_digest[:16]}"
             )
-        envs = {
-            spec.id: open_env(spec, policy.thinking_mode, model_folder, datasets)
-            for spec in policy.envs
-        }
+        style = styled(policy.thinking_mode, policy.answer_format)
+        envs = {spec.key: open_env(spec, style, model_folder, datasets) for spec in policy.envs}
         return cls(policy, tokenizer, envs)
 
     def resampled(self, **changes: float) -> "Task":
@@ -73,7 +77,7 @@ class Task:
 
         Only the first seed picks, so that long prompts cost an environment none of its share.
         """
-        return self.prompt_of(self.policy.env_for(seed_of(0)).id, seed_of, split)
+        return self.prompt_of(self.policy.env_for(seed_of(0)).key, seed_of, split)
 
     def prompt_of(self, env: str, seed_of: Callable[[int], int], split: Split) -> Prompt:
         """Return an environment's first prompt that leaves room for a whole completion."""
@@ -85,8 +89,13 @@ class Task:
             "context: lower max_tokens"
         )
 
-    def held_out_prompts(self, count: int) -> Iterator[Prompt]:
-        """Yield the same held-out prompts each time: up to `count`, since no row comes twice."""
+    def held_out_prompts(
+        self, count: int, too_long: Counter[str] | None = None
+    ) -> Iterator[Prompt]:
+        """Yield the same held-out prompts each time: up to `count`, since no row comes twice.
+
+        `too_long` counts, by environment, the rows that were passed over since they do not fit.
+        """
         rows = {
             env_id: shuffled(size, b"held-out")
             for env_id, env in self.envs.items()
@@ -94,13 +103,27 @@ class Task:
         }
         for number in range(count):
             seed_of = partial(tagged_int, "eval-problem", number)
-            env = self.policy.env_for(seed_of(0)).id
+            env = self.policy.env_for(seed_of(0)).key
             if env not in rows:
                 yield self.prompt_of(env, seed_of, "held_out")
                 continue
-            fitting = filter(None, (self._fitting(env, row, "held_out") for row in rows[env]))
-            if prompt := next(fitting, None):
-                yield prompt
+            for row in rows[env]:  # which goes on where it stopped
+                if prompt := self._fitting(env, row, "held_out"):
+                    yield prompt
+                    break
+                if too_long is not None:
+                    too_long[env] += 1
+
+    def require_usable(self) -> None:
+        """Raise `ConfigError` unless every environment has prompts that the model can read."""
+        mode = self.policy.thinking_mode
+        for env_id, env in self.envs.items():
+            if format_of(env.thinking_mode) != "tags" and not is_built_in(env.id):
+                _require_format(env, mode)
+            blank = [{**message, "content": "?"} for message in env.problem(0, "train").messages]
+            tokens = self.tokenizer.encode_chat(with_system(blank, self.policy.system_prompt), mode)
+            self.tokenizer.require_embedded(tokens)
+            self.prompt_of(env_id, lambda attempt: attempt, "train")
 
     def grade(self, prompt: Prompt, episode: Episode) -> Grade:
         """Grade an episode. Raises `OutageError` if the grader itself fails."""
@@ -115,6 +138,10 @@ class Task:
             raise OutageError(f"the grader of {prompt.env} gave the reward {grade.reward}")
         return grade
 
+    def is_corrected(self, env: str) -> bool:
+        """Return whether we grade by a later version than the policy names."""
+        return any(s.key == env and s.version != self.envs[env].version for s in self.policy.envs)
+
     def grade_all(self, prompt: Prompt, episodes: Sequence[Episode]) -> list[Grade]:
         """Grade a problem's episodes, at once if the grader has workers."""
         if len(episodes) < 2 or not self.envs[prompt.env].uses_workers:
@@ -127,7 +154,28 @@ class Task:
 
     def _fitting(self, env: str, seed: int, split: Split) -> Prompt | None:
         problem = self.envs[env].problem(seed, split)
-        tokens = self.tokenizer.encode_chat(problem.messages, self.policy.thinking_mode)
-        if 0 < len(tokens) <= self._room:
-            return Prompt(problem, np.array(tokens, dtype=np.int32), env)
+        messages = with_system(problem.messages, self.policy.system_prompt)
+        tokens = self.tokenizer.encode_chat(messages, self.policy.thinking_mode)
+        # A row can spell out an added token that the model has no embedding for.
+        if 0 < len(tokens) <= self._room and max(tokens) < self.tokenizer.embeddings:
+            return Prompt(problem, np.array(tokens, dtype=np.int32), env, messages)
         return None
+
+
+def _require_format(env: Environment, mode: ThinkingMode) -> None:
+    """Refuse a plug-in that would ask for an answer in one format, and read it in another."""
+    under_tags, style = type(env)(mode, env.variant, env.data), env.thinking_mode
+    under_tags.start()
+    problem, former = env.problem(0, "train"), under_tags.problem(0, "train")
+    in_tags = marked(mode, problem.answer)
+    is_right = under_tags.grade(former, in_tags).success
+    if problem.messages == former.messages:
+        if env.grade(problem, in_tags).success == is_right:
+            log.warning("%s writes its own prompts, so the answer format does not apply", env.id)
+            return
+    elif not is_right or env.grade(problem, marked(style, problem.answer)).success:
+        return
+    raise ConfigError(
+        f"{env.id} does not follow the answer format {format_of(style)}: use tags, or have it "
+        "pass self.thinking_mode to both chat and read_reply"
+    )

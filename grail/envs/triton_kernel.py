@@ -88,7 +88,8 @@ class TritonKernel(RowEnvironment):
     """Triton kernels that match a PyTorch module."""
 
     id = "triton_kernel"
-    version = 1
+    version = 2
+    former_versions = (1,)
     variants = ("gpu", "cpu")
     uses_workers = True
     columns = Columns({"code": ("code",)}, optional={"solution": ("solution",)})
@@ -111,7 +112,7 @@ class TritonKernel(RowEnvironment):
     def start(self) -> None:
         if not find_spec("triton"):
             raise ConfigError(
-                'triton_kernel needs an extra: run `pip install ".[triton]"` in grail\'s folder'
+                'triton_kernel needs an extra: run `pip install "triton>=3.7,<4"`'
             )
         workers, limits = WORKERS[str(self.variant)], LIMITS[str(self.variant)]
         workers.start()
@@ -123,11 +124,13 @@ class TritonKernel(RowEnvironment):
 
     def problem_of(self, row: Row) -> Problem:
         question = _QUESTION.format(task=row.prompt.strip(), device=_DEVICES[str(self.variant)])
-        messages = chat(self.thinking_mode, question, "the whole Python code, with its imports,")
+        messages = chat(
+            self.thinking_mode, question, "the whole Python code, with its imports,", "code"
+        )
         return Problem(messages, row.answer, {"task": (row.prompt,)})
 
     def grade(self, problem: Problem, completion: str) -> Grade:
-        reply = read_reply(self.thinking_mode, completion)
+        reply = read_reply(self.thinking_mode, completion, "code")
         code, variant = code_in(reply.answer), str(self.variant)
         result: dict[str, bool] = {}
         clock_share = None

@@ -1,6 +1,7 @@
 """Text to tokens and back, the same on every node."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from tokenizers.decoders import DecodeStream
@@ -13,51 +14,100 @@ from grail.protocol.policy import ThinkingMode
 
 # Llama 3's template writes today's date into the prompt, which nodes would disagree on.
 _STOPPED_CLOCK = "{% macro strftime_now(format) %}01 Jan 2026{% endmacro %}"
+_GENERATION_FILE = "generation_config.json"
+_SAMPLE_REPLY = "SampleReply"
 
 
 class Tokenizer:
     """A chat model's tokenizer, with its stop tokens and the digest that a policy pins."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, template: str = "") -> None:
+        """Load a model's tokenizer. `template` is a chat template to use in place of its own."""
         try:
             # Not AutoTokenizer: its classes may rebuild what tokenizer.json says, by release.
             self._inner = PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
         except Exception as error:  # the tokenizers library raises plain Exception
             raise ConfigError(f"cannot load the tokenizer in {folder}: {error}") from error
-        if not isinstance(self._inner.chat_template, str):
-            raise ConfigError(f"the tokenizer in {folder} has no chat template: use a chat model")
+        own = self._inner.chat_template
+        chosen = template or (own.get("default") if isinstance(own, dict) else own)
+        if not isinstance(chosen, str):
+            lacks = "no chat template named default" if own else "no chat template"
+            raise ConfigError(
+                f"the tokenizer in {folder} has {lacks}: use a chat model, or set "
+                "GRAIL_CHAT_TEMPLATE"
+            )
 
         # Used directly, since the wrapper changes its settings on each call and threads share it.
         self._backend = self._inner.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._template = _STOPPED_CLOCK + self._inner.chat_template
+        self._template = chosen
+        config, self._generation = (
+            read_json(path) if path.exists() else {}
+            for path in (folder / CONFIG_FILE, folder / _GENERATION_FILE)
+        )
+        size = config.get("vocab_size")
+        self.embeddings = size if isinstance(size, int) else 2**31
         stops = [self._inner.eos_token_id]
-        for name in (CONFIG_FILE, "generation_config.json"):
-            if (folder / name).exists():
-                ids = read_json(folder / name).get("eos_token_id")
-                stops.extend(ids if isinstance(ids, list) else [ids])
+        for ids in (config.get("eos_token_id"), self._generation.get("eos_token_id")):
+            stops.extend(ids if isinstance(ids, list) else [ids])
+        self._is_given = bool(template)
+        if template:
+            stops.extend(self._end_of_turn())
         self.stop_ids = frozenset(stop for stop in stops if type(stop) is int and 0 <= stop < 2**31)
         self.digest = tagged_hash(
             "tokenizer",
             (folder / "tokenizer.json").read_bytes(),
-            self._inner.chat_template,
+            chosen,
             *sorted(self.stop_ids),
         ).hex()
 
+    def changed_files(self) -> dict[str, bytes]:
+        """Return the files that give any other reader of the model our template and stop tokens."""
+        files = {}
+        if self._template != self._inner.chat_template:
+            files["chat_template.jinja"] = self._template.encode()
+        if self._is_given:
+            generation = self._generation | {"eos_token_id": sorted(self.stop_ids)}
+            files[_GENERATION_FILE] = json.dumps(generation, indent=2).encode()
+        return files
+
+    def require_embedded(self, tokens: Iterable[int]) -> None:
+        """Raise `ConfigError` if the model has no embedding for one of a template's tokens."""
+        if (token := max(tokens, default=0)) >= self.embeddings:
+            raise ConfigError(
+                f"the chat template or the system prompt has the token {self.spell([token])!r} "
+                f"(id {token}), beyond the model's {self.embeddings} embeddings: resize those, or "
+                "do without that token in GRAIL_CHAT_TEMPLATE and GRAIL_SYSTEM_PROMPT"
+            )
+
     def encode_chat(self, messages: Sequence[Mapping[str, str]], mode: ThinkingMode) -> list[int]:
         """Return a chat's tokens, up to where the assistant starts to write."""
+        return self.encode(self._render(messages, is_open=True, thinks=mode == "native"))
+
+    def _end_of_turn(self) -> list[int]:
+        """Return the special token, if any, that the template puts after the assistant's reply."""
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _SAMPLE_REPLY}]
+        after = self._render(turns, is_open=False).partition(_SAMPLE_REPLY)[2]
+        added = self._backend.get_added_tokens_decoder()
+        ends = [t for t in self.encode(after.strip())[:1] if t in added and added[t].special]
+        self.require_embedded(ends)
+        return ends
+
+    def _render(
+        self, messages: Sequence[Mapping[str, str]], is_open: bool, thinks: bool = False
+    ) -> str:
         try:
             text = self._inner.apply_chat_template(
                 [dict(message) for message in messages],
                 tokenize=False,
-                add_generation_prompt=True,
-                enable_thinking=mode == "native",
-                chat_template=self._template,
+                add_generation_prompt=is_open,
+                enable_thinking=thinks,
+                chat_template=_STOPPED_CLOCK + self._template,
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise ConfigError(f"the model's chat template failed: {error}") from error
-        return self.encode(str(text))
+        return str(text)
 
     def encode(self, text: str) -> list[int]:
         """Return a text's tokens, with no special ones added."""

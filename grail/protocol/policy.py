@@ -2,9 +2,15 @@
 
 from bisect import bisect_right
 from itertools import accumulate
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 from pydantic_core import to_json
 
 from grail.protocol.constants import MAINNET
@@ -13,6 +19,7 @@ from grail.protocol.hashing import tagged_int
 from grail.protocol.schema import Count, Digest, Record
 
 ThinkingMode = Literal["instructed", "native"]
+AnswerFormat = Literal["tags", "boxed", "answer_tag", "plain"]
 
 # Margins are clipped at their limit before they are pooled, and this many come free.
 _FREE_OUTLIERS = 4
@@ -87,14 +94,41 @@ DEFAULT_TOLERANCES = Tolerances(margin=0.69, mean_margin=0.003, sketch_error=0.0
 
 MAX_ENVS = 16
 MAX_WEIGHT = 1000
+MAX_PROMPT_CHARS = 20_000  # of a system prompt, and of a chat template
 
 _Name = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,63}$")]
 
-_FIRST_ENV_FIELDS = {"id", "version", "variant", "weight", "data_digest", "data_source"}
+
+class _Extended(Record):
+    """A record that has gained fields since format 1, whose readers refuse them.
+
+    Those fields are written only where they depart from their defaults.
+    """
+
+    FIRST_FIELDS: ClassVar[set[str]]
+
+    @property
+    def is_extended(self) -> bool:
+        """Whether format 1 cannot express it."""
+        return any(map(self._departs, type(self).model_fields.keys() - self.FIRST_FIELDS))
+
+    def _departs(self, name: str) -> bool:
+        default = type(self).model_fields[name].get_default(call_default_factory=True)
+        return bool(getattr(self, name) != default)
+
+    @model_serializer(mode="wrap")
+    def _without_unused(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        fields = serialize(self).items()
+        return {name: v for name, v in fields if name in self.FIRST_FIELDS or self._departs(name)}
 
 
-class EnvSpec(Record):
+class EnvSpec(_Extended):
     """One environment of the mix, and its share of the problems."""
+
+    FIRST_FIELDS: ClassVar[set[str]] = {
+        *("id", "version", "variant", "weight"),
+        *("data_digest", "data_source"),
+    }
 
     id: _Name
     version: Count
@@ -102,14 +136,26 @@ class EnvSpec(Record):
     weight: int = Field(1, ge=1, le=MAX_WEIGHT)
     data_digest: Digest | None = None  # of the training rows, which the checkpoint holds
     data_source: Annotated[str, Field(max_length=400)] | None = None  # a record, never fetched
+    label: _Name | None = None  # tells apart the entries of one environment
+    data_bytes: Annotated[int, Field(ge=1, le=8 << 30)] | None = None  # if published apart
+
+    @property
+    def key(self) -> str:
+        """What the entry goes by in its mix."""
+        return self.label or self.id
 
     @property
     def name(self) -> str:
         return f"{self.id}/{self.variant}" if self.variant else self.id
 
 
-class Policy(Record):
+class Policy(_Extended):
     """The task, sampling and tolerances that the trainer signs into each checkpoint."""
+
+    FIRST_FIELDS: ClassVar[set[str]] = {
+        *("run_id", "revision", "proof", "envs", "sampling", "context_length"),
+        *("thinking_mode", "tolerances", "tokenizer_digest"),
+    }
 
     run_id: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
     revision: Count
@@ -120,6 +166,14 @@ class Policy(Record):
     thinking_mode: ThinkingMode
     tolerances: Tolerances
     tokenizer_digest: Digest
+    answer_format: AnswerFormat = "tags"
+    system_prompt: str = Field("", max_length=MAX_PROMPT_CHARS)
+    chat_template: str = Field("", max_length=MAX_PROMPT_CHARS)  # in place of the tokenizer's
+
+    @property
+    def format(self) -> Literal[1, 2]:
+        """The oldest format of a checkpoint's manifest that can hold this policy."""
+        return 2 if any(record.is_extended for record in (self, *self.envs)) else 1
 
     def env_for(self, seed: int) -> EnvSpec:
         """Pick a problem's environment. Each gets its weight's share of the seeds."""
@@ -132,15 +186,15 @@ class Policy(Record):
         A field that a later release adds counts only where it departs from its default.
         """
         envs = [
-            spec.model_dump(include=_FIRST_ENV_FIELDS) | spec.model_dump(exclude_defaults=True)
+            spec.model_dump(include=spec.FIRST_FIELDS) | spec.model_dump(exclude_defaults=True)
             for spec in self.envs
         ]
         return to_json(self.model_dump(exclude_defaults=True) | {"envs": envs}).decode()
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if len({spec.id for spec in self.envs}) < len(self.envs):
-            raise ValueError("a mix may name each environment once")
+        if len({spec.key for spec in self.envs}) < len(self.envs):
+            raise ValueError("a mix may name each environment or label once")
         if self.proof == "v6" and not self.sampling.is_plain:
             raise ValueError(
                 "proof v6 has no top-k, top-p or repetition penalty, which only v5 allows: "
