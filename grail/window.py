@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from grail.checkpoint.feed import Checkpoint, CheckpointFeed
-from grail.envs.data.rows import Dataset
+from grail.envs.data.rows import Dataset, RowsInUse
 from grail.envs.task import Task
 from grail.network.subnet import Subnet
 from grail.proof import Proof, proof_for
@@ -15,6 +15,16 @@ from grail.protocol.policy import Policy
 from grail.protocol.revision import Revision, Tally
 from grail.protocol.seeds import Assignment
 from grail.protocol.verdict import Breach, Verdict
+
+_ROWS = RowsInUse()
+
+
+def open_task(checkpoint: Checkpoint, datasets: Mapping[str, Dataset] | None = None) -> Task:
+    """Open a checkpoint's task, on its published rows wherever `datasets` has no whole copy."""
+    policy = checkpoint.manifest.policy
+    own = {digest: rows for digest, rows in (datasets or {}).items() if rows.is_whole}
+    digests = {spec.data_digest for spec in policy.envs if spec.data_digest} - own.keys()
+    return Task.open(policy, checkpoint.folder, own | _ROWS.open(digests, checkpoint.rows_folder))
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +59,7 @@ class WindowContext:
         datasets: Mapping[str, Dataset] | None = None,
     ) -> "WindowContext":
         """Open a window whose checkpoint has been fetched."""
-        task = Task.open(checkpoint.manifest.policy, checkpoint.folder, datasets)
+        task = open_task(checkpoint, datasets)
         return cls(window, subnet.window_randomness(window), checkpoint, task)
 
     @property

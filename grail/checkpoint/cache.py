@@ -12,6 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from grail.checkpoint.data import DataCache
 from grail.checkpoint.delta import patch
 from grail.checkpoint.manifest import (
     DELTA_FILE,
@@ -55,6 +56,7 @@ class CheckpointCache:
 
     def __init__(self, root: Path) -> None:
         self._root = root / "checkpoints"
+        self.data = DataCache(root / "data")
         self._pinned: dict[Path, _Pin] = {}  # oldest first
         self._damaged: set[Path] = set()
 

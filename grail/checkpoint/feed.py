@@ -1,9 +1,12 @@
 """Which checkpoint a window uses. Every node must give the same answer."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from grail.checkpoint.cache import CheckpointCache
+from grail.checkpoint.data import data_objects
 from grail.checkpoint.manifest import CheckpointManifest, Lineage, Link, Published
 from grail.network.subnet import Subnet
 from grail.protocol.commitment import Commitment, SealKind
@@ -23,6 +26,11 @@ class Checkpoint:
     manifest: CheckpointManifest
     signed_manifest: bytes
     folder: Path
+    fetch_data: Callable[[], Path] | None = field(default=None, compare=False)
+
+    def rows_folder(self) -> Path:
+        """Return the folder of the policy's rows, fetching those that are published apart."""
+        return self.fetch_data() if self.fetch_data else self.folder
 
     @property
     def digest(self) -> str:
@@ -70,8 +78,19 @@ class CheckpointFeed:
         newest = newest or lineage.read(lineage.newest)
         manifest = newest.manifest
         self.require_preset(manifest)
-        folder = self._cache.fetch(lineage, manifest)
-        return Checkpoint(newest.link, manifest, newest.signed_manifest, folder)
+        return self.held_in(self._cache.fetch(lineage, manifest), lineage, newest)
+
+    def held_in(self, folder: Path, lineage: Lineage, published: Published) -> Checkpoint:
+        """Return a checkpoint of a lineage, given a folder that is known to hold its files."""
+        policy, signed = published.manifest.policy, published.signed_manifest
+        fetch = partial(self._cache.data.fetch, lineage.bucket, policy)
+        return Checkpoint(
+            published.link,
+            published.manifest,
+            signed,
+            folder,
+            fetch if data_objects(policy) else None,
+        )
 
     def require_preset(self, manifest: CheckpointManifest) -> None:
         """Raise `MalformedError` if a checkpoint is for another kind of network than ours."""

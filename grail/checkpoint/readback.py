@@ -1,6 +1,7 @@
 """The trainer's check that a node with an empty cache can fetch what it has announced."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from grail.checkpoint.manifest import DELTA_FILE, FileEntry, Lineage
@@ -33,16 +34,21 @@ class ReadBack:
 
     def check(self, lineage: Lineage) -> None:
         """Raise one of `LOSSES` if an object that the newest checkpoint needs is lost."""
-        objects, model_size = _needed(lineage)
+        self.check_objects(lineage.bucket, *_needed(lineage))
+
+    def check_objects(
+        self, bucket: Bucket, objects: Mapping[str, FileEntry], model_size: int = 0
+    ) -> None:
+        """Do the same for these objects, by key."""
         for key, entry in objects.items():
             last = max(0, entry.size - 1)
-            if len(lineage.bucket.read_range(key, last, 2)) != entry.size - last:
+            if len(bucket.read_range(key, last, 2)) != entry.size - last:
                 raise MalformedError(f"{key} does not have its manifest's size")
         new = {key: _Reading(entry) for key, entry in objects.items() if key not in self._queue}
         self._queue = new | {key: at for key, at in self._queue.items() if key in objects}
         budget = max(_LEAST_BYTES, int(_MODEL_SHARE * model_size))
         for key in list(self._queue):
-            budget -= self._read_on(lineage.bucket, key, budget)
+            budget -= self._read_on(bucket, key, budget)
             if budget <= 0:
                 return
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from grail.cli.options import Config, Device, EngineFlag, EngineUrls, Json, Model
+from grail.cli.options import ColumnsFlag, Config, Device, EngineFlag, EngineUrls, Json, Model
 from grail.cli.settings import DEFAULT_MODEL, BenchSettings, load_settings
 
 if TYPE_CHECKING:
@@ -190,6 +190,7 @@ def grade(
     data: Annotated[
         str | None, Option(metavar="PATH", help="Its data. For mbpp, by default, a few samples.")
     ] = None,
+    columns: ColumnsFlag = None,
     answers: Annotated[
         int | None, Option(min=1, max=10**6, help="How many. [default: each row, and 200 or more]")
     ] = None,
@@ -201,7 +202,7 @@ def grade(
     from grail.envs.sandbox.pool import usable_cores
 
     is_sample = (env, data) == ("mbpp", None)
-    opened = sample_mbpp() if is_sample else read_env(env, data, "instructed", splits=False)
+    opened = sample_mbpp() if is_sample else read_env(env, data, "instructed", False, columns)
     figures = measure_grading(
         opened, answers or max(200, opened.size("train") or 0), usable_cores()
     )

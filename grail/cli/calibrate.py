@@ -6,7 +6,17 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from grail.cli.options import Config, Data, Device, EngineFlag, EngineUrls, Env, Json, Model
+from grail.cli.options import (
+    ColumnsFlag,
+    Config,
+    Data,
+    Device,
+    EngineFlag,
+    EngineUrls,
+    Env,
+    Json,
+    Model,
+)
 from grail.cli.settings import CalibrateSettings, load_settings
 from grail.config import variable_name
 from grail.model.device import require_devices
@@ -33,6 +43,7 @@ def calibrate(
     device: Device = None,
     env: Env = None,
     data: Data = None,
+    columns: ColumnsFlag = None,
     temperature: Annotated[float | None, Option(help="The policy's. [default: 0.7]")] = None,
     max_tokens: Annotated[int | None, Option(help="The longest completion. [default: 256]")] = None,
     rollouts: Annotated[int, Option(min=1, max=10**6, help="Honest rollouts in all.")] = 960,
@@ -48,6 +59,7 @@ def calibrate(
         train_model_id=model,
         env_id=env,
         env_data=data,
+        env_columns=columns,
         device=device,
         pipeline_backend=engine,
         pipeline_url=engine_url or None,

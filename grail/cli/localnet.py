@@ -8,6 +8,7 @@ from typer import Option
 from grail.cli.options import (
     AnswerFormatFlag,
     ChatTemplate,
+    ColumnsFlag,
     Config,
     Data,
     Device,
@@ -42,6 +43,7 @@ def localnet(
     model: Model = None,
     env: Env = None,
     data: Data = None,
+    columns: ColumnsFlag = None,
     answer_format: AnswerFormatFlag = None,
     system_prompt: SystemPrompt = None,
     chat_template: ChatTemplate = None,
@@ -65,6 +67,7 @@ def localnet(
         train_model_id=model,
         env_id=env,
         env_data=data,
+        env_columns=columns,
         answer_format=answer_format,
         system_prompt=system_prompt,
         chat_template=chat_template,

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+from grail.envs.data.columns import Columns, Fields
 from grail.envs.data.hub import Hub
 from grail.envs.data.rows import Dataset, Row, Split, is_held_out
-from grail.envs.data.tables import Columns, Fields
 from grail.protocol.errors import ConfigError
 from grail.protocol.hashing import tagged_int
 from grail.protocol.policy import ThinkingMode
@@ -60,7 +60,10 @@ class Environment(ABC):
 
     id: ClassVar[str]
     version: ClassVar[int]  # raised by any change to prompts or rewards
+    # Those with the same prompts, whose grader this one corrects. Their policies still open.
+    former_versions: ClassVar[tuple[int, ...]] = ()
     variants: ClassVar[tuple[str, ...]] = ()  # the first is the default
+    trainer_only: ClassVar[bool] = False  # if other nodes can make its prompts, and cannot grade
     uses_workers = False  # if grading waits for other processes, several are graded at once
 
     def __init__(

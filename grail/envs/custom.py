@@ -1,9 +1,10 @@
 """The operator's own prompts and answers. The variant names the grader."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
-from grail.envs.base import Columns, Fields, Grade, Problem, Row, RowEnvironment
+from grail.envs.base import Fields, Grade, Problem, Row, RowEnvironment
+from grail.envs.data.layouts import COLUMNS, Question, read_question
 from grail.envs.graders.number import read_number
 from grail.envs.graders.text import (
     ALGEBRA,
@@ -12,7 +13,9 @@ from grail.envs.graders.text import (
     read_choice,
     read_expression,
 )
-from grail.envs.tags import chat, read_reply
+from grail.envs.graders.units import units_differ
+from grail.envs.prose import Kind
+from grail.envs.tags import Reply, chat, read_reply, with_system
 
 _ANSWER_IS = {
     "auto": "the answer alone",
@@ -27,42 +30,47 @@ _READERS: dict[str, Callable[[str], object]] = {
     "choice": read_choice,
     "math": read_expression,
 }
+_KINDS: dict[str, Kind] = {
+    "exact": "text",
+    "number": "number",
+    "choice": "choice",
+    "math": "expression",
+}
 # With a leading zero it is a code, such as 007.
 _NUMERAL = re.compile(r"[-+\u2212$€£]{0,2}(?!0\d)[\d.][\d.,\s]*(?:[eE][-+]?\d+)? ?[%€]?")
 # A bookkeeper's negative numbers, and decimal commas.
 _AMBIGUOUS = re.compile(r"\([$€£]?\d[\d.,]*\)|[\d.,]+-|-?\d[\d.\s]*,(?:\d\d?|\d{4,})|-?0,\d+")
 _SPREADSHEET_ERROR = re.compile(r"#(?:DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)")
 _AMBIGUOUS_BESIDE_SEMICOLONS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
+# What comes before the result of a worked solution: up to GSM8K's mark, or a model's thoughts.
+_WORKING = re.compile(r"\A(?:.*(?:^|\s)#### *(?=\S[^\n]*\Z)|<think>.*</think>\s*(?=\S))", re.DOTALL)
 
 
 class Custom(RowEnvironment):
     """Your own file of prompts and answers."""
 
     id = "custom"
-    version = 1
+    version = 2
+    former_versions = (1,)
     variants = tuple(_ANSWER_IS)
-    columns = Columns(
-        {"prompt": ("prompt", "question", "problem"), "answer": ("answer", "solution", "target")}
-    )
+    columns = COLUMNS
 
     @classmethod
     def read_row(cls, fields: Fields, variant: str | None) -> Row:
-        answer = fields.text("answer").strip()
-        if variant != "exact" and _SPREADSHEET_ERROR.fullmatch(answer):
-            raise ValueError(f"its answer is the spreadsheet error {answer}")
-        is_doubtful = variant in ("auto", "number") and bool(_AMBIGUOUS.fullmatch(answer))
-        if fields.decimal_commas and variant != "exact":
-            is_doubtful = any(
-                p.fullmatch(answer) for p in (_AMBIGUOUS, _AMBIGUOUS_BESIDE_SEMICOLONS)
-            )
-        if is_doubtful:
-            raise ValueError(
-                f"its answer {answer[:60]!r} can be read in two ways (write numbers as -1234.5, "
-                "in a file with commas between cells, or compare text with custom/exact)"
-            )
-        if _READERS[_grader(variant, answer)](answer) in (None, ""):
-            raise ValueError(f"the grader custom/{variant} cannot read its answer {answer[:60]!r}")
-        return Row(prompt=fields.text("prompt").strip(), answer=answer)
+        question = read_question(fields)
+        answers, details = list(question.answers), details_of(question)
+        if question.choices and variant == "auto":
+            variant = "choice"
+            details["grader"] = (variant,)
+        elif question.choices and variant != "choice":
+            answers = [question.choices[letter] for letter in answers]
+        elif variant != "exact":
+            answers = [_WORKING.sub("", answer) for answer in answers]
+        for answer in answers:
+            _require_readable(answer, variant, fields.decimal_commas)
+        if answers[1:]:
+            details["others"] = tuple(answers[1:])
+        return Row(prompt=question.text, answer=answers[0], details=details)
 
     def start(self) -> None:
         if self.variant == "math":
@@ -70,24 +78,70 @@ class Custom(RowEnvironment):
             ALGEBRA.start()
 
     def problem_of(self, row: Row) -> Problem:
-        answer_is = _ANSWER_IS[str(self.variant)]
-        return Problem(chat(self.thinking_mode, row.prompt, answer_is), row.answer)
+        details = row.details
+        *system, asked = chat(self.thinking_mode, row.prompt, _ANSWER_IS[self._variant(details)])
+        turns = zip(details.get("roles", ()), details.get("turns", ()), strict=False)
+        messages = [*system, *({"role": role, "content": text} for role, text in turns), asked]
+        own_system = "".join(details.get("system", ()))
+        return Problem(with_system(messages, own_system), row.answer, details)
 
     def grade(self, problem: Problem, completion: str) -> Grade:
-        reply = read_reply(self.thinking_mode, completion)
-        if self.variant == "math":
-            correct, clock_share = is_equal_expression(problem.answer, reply.plain)
-        else:
-            read, clock_share = _READERS[_grader(self.variant, problem.answer)], None
-            given = (read(reply.plain), read(reply.answer.strip()))  # the marks may belong to it
-            correct = reply.answered and read(problem.answer) in given
+        variant, graded = self._variant(problem.details), []
+        for reference in (problem.answer, *problem.details.get("others", ())):
+            grader = _grader(variant, reference)
+            reply = read_reply(self.thinking_mode, completion, _KINDS[grader])
+            correct, clock_share = _compare(grader, reference, reply)
+            graded.append((correct, reply, clock_share))
+            if correct:
+                break
+        correct, reply, _ = graded[-1 if correct else 0]
         return Grade.of(
             correct,
-            clock_share,
+            max((share for *_, share in graded if share is not None), default=None),
             correct=0.9 * correct,
             tidy=0.05 * reply.is_tidy,
             reasoned=0.05 * reply.reasoned,
         )
+
+    def _variant(self, details: Mapping[str, Sequence[str]]) -> str:
+        """Under `auto`, a row with choices is graded by its letter."""
+        return "choice" if details.get("grader") else str(self.variant)
+
+
+def details_of(question: Question) -> dict[str, tuple[str, ...]]:
+    """Return what `problem_of` needs of a question besides its text. A plain one has nothing."""
+    details = {
+        "system": (question.system,) if question.system else (),
+        "roles": tuple(role for role, _ in question.earlier),
+        "turns": tuple(text for _, text in question.earlier),
+    }
+    return {name: texts for name, texts in details.items() if texts}
+
+
+def _require_readable(answer: str, variant: str | None, decimal_commas: bool) -> None:
+    if variant != "exact" and _SPREADSHEET_ERROR.fullmatch(answer):
+        raise ValueError(f"its answer is the spreadsheet error {answer}")
+    is_doubtful = variant in ("auto", "number") and bool(_AMBIGUOUS.fullmatch(answer))
+    if decimal_commas and variant != "exact":
+        is_doubtful = any(p.fullmatch(answer) for p in (_AMBIGUOUS, _AMBIGUOUS_BESIDE_SEMICOLONS))
+    if is_doubtful:
+        raise ValueError(
+            f"its answer {answer[:60]!r} can be read in two ways (write numbers as -1234.5, "
+            "in a file with commas between cells, or compare text with custom/exact)"
+        )
+    if _READERS[_grader(variant, answer)](answer) in (None, ""):
+        raise ValueError(f"the grader custom/{variant} cannot read its answer {answer[:60]!r}")
+
+
+def _compare(grader: str, reference: str, reply: Reply) -> tuple[bool, float | None]:
+    """Return whether a reply gives the reference, and the clock share if a worker was asked."""
+    if grader == "math":
+        return is_equal_expression(reference, reply.plain)
+    if not reply.answered or (grader == "number" and units_differ(reference, reply.plain)):
+        return False, None
+    read = _READERS[grader]
+    given = (read(reply.plain), read(reply.answer.strip()))  # the marks may belong to it
+    return read(reference) in given, None
 
 
 def _grader(variant: str | None, reference: str) -> str:

@@ -1,22 +1,32 @@
 """What an operator asked for, as in `gsm8k=3,custom/number`, with its data read."""
 
-import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from grail.envs.base import Environment, RowEnvironment
-from grail.envs.data.hub import Hub, download
-from grail.envs.data.rows import MAX_PUBLISHED_BYTES, Dataset, Row, digest_of, encode_rows
-from grail.envs.data.tables import read_table
+from grail.envs.data.columns import plain_name
+from grail.envs.data.hub import Hub
+from grail.envs.data.rows import (
+    MAX_INLINE_BYTES,
+    Dataset,
+    Source,
+    digest_of,
+    published_lines,
+    published_size,
+    write_rows,
+)
+from grail.envs.data.sources import Reader
 from grail.envs.registry import canonical_id, find_env, installed_ids
 from grail.model.files import data_file
 from grail.protocol.errors import ConfigError
 from grail.protocol.policy import MAX_ENVS, MAX_WEIGHT, EnvSpec, ThinkingMode
-from grail.runtime.files import expand_home
+from grail.runtime.files import expand_home, staged
 
-log = logging.getLogger(__name__)
+_LABELLED = re.compile(r"\s*([a-z][\w-]{0,63})\s*:(.*)", re.ASCII | re.IGNORECASE)
+_ENTRY = r"[\w-]+(?:/[\w-]+)?="
 
 
 @dataclass(frozen=True)
@@ -26,10 +36,20 @@ class Choice:
     kind: type[Environment]
     variant: str | None
     weight: int
+    label: str | None = None  # tells apart entries of one environment
+
+    @property
+    def key(self) -> str:
+        return self.label or self.kind.id
+
+    @property
+    def reads_rows(self) -> bool:
+        return issubclass(self.kind, RowEnvironment)
 
     def __str__(self) -> str:
+        label = f"{self.label}:" if self.label else ""
         variant = f"/{self.variant}" if self.variant else ""
-        return f"{self.kind.id}{variant}{f'={self.weight}' if self.weight > 1 else ''}"
+        return f"{label}{self.kind.id}{variant}{f'={self.weight}' if self.weight > 1 else ''}"
 
 
 @dataclass(frozen=True)
@@ -39,98 +59,174 @@ class Mix:
     specs: tuple[EnvSpec, ...]
     datasets: Mapping[str, Dataset]  # by digest, with their held-out rows
 
+    @classmethod
+    def joined(cls, parts: Sequence["Mix"]) -> "Mix":
+        """Join entries. If their rows do not fit in a checkpoint, all are published apart."""
+        datasets = {digest: rows for part in parts for digest, rows in part.datasets.items()}
+        sizes: dict[str | None, int] = {d: published_size(rows) for d, rows in datasets.items()}
+        apart = sizes if sum(sizes.values()) > MAX_INLINE_BYTES else {}
+        specs = (spec for part in parts for spec in part.specs)
+        placed = (s.model_copy(update={"data_bytes": apart.get(s.data_digest)}) for s in specs)
+        return cls(tuple(placed), datasets)
+
     def files(self) -> dict[str, bytes]:
         """Return the files to publish beside the weights. They hold no held-out row."""
-        files = {data_file(digest): encode_rows(data) for digest, data in self.datasets.items()}
-        if (size := sum(map(len, files.values()))) > MAX_PUBLISHED_BYTES:
-            raise ConfigError(
-                f"the training rows take {size:,} bytes, and a checkpoint can hold "
-                f"{MAX_PUBLISHED_BYTES:,}: use fewer"
-            )
-        return files
+        inline = (s.data_digest for s in self.specs if s.data_digest and not s.data_bytes)
+        return {data_file(d): b"".join(published_lines(self.datasets[d])) for d in inline}
 
-
-@dataclass(frozen=True)
-class _Source:
-    """The rows that a file or the hub holds, before any is held out."""
-
-    rows: Sequence[Row]
-    held_out: Sequence[Row] = ()  # if the source has such a split of its own
-    name: str | None = None  # on the hub. A file's path is nobody else's business
+    def save(self, folder: Path) -> None:
+        """Write all training rows into a folder, in place of any others."""
+        for digest, dataset in self.datasets.items():
+            with staged(folder / data_file(digest)) as draft:
+                write_rows(dataset, draft)
+        for path in folder.glob(data_file("*")):
+            if path.name not in map(data_file, self.datasets):
+                path.unlink()
 
 
 def parse_choices(text: str) -> list[Choice]:
-    """Parse a list of `ID[/VARIANT][=WEIGHT]`."""
+    """Parse a list of `[LABEL:]ID[/VARIANT][=WEIGHT]`. A repeated id is labelled `ID_VARIANT`."""
     choices = [_parse_choice(part) for part in text.split(",")]
-    if len(choices) > MAX_ENVS or len({choice.kind for choice in choices}) < len(choices):
-        raise ConfigError(f"a mix holds up to {MAX_ENVS} environments, each once, unlike {text!r}")
+    counts = Counter(choice.key for choice in choices)
+    choices = [
+        replace(c, label=f"{c.key}_{c.variant}") if c.variant and counts[c.key] > 1 else c
+        for c in choices
+    ]
+    if len(choices) > MAX_ENVS or len({choice.key for choice in choices}) < len(choices):
+        raise ConfigError(
+            f"a mix holds up to {MAX_ENVS} environments, each once or under labels as in "
+            f"a:custom,b:custom, unlike {text!r}"
+        )
     return choices
 
 
-def read_mix(text: str, data: str | None, all_held_out: bool = False) -> Mix:
+def read_mix(
+    text: str, data: str | None, all_held_out: bool = False, columns: str | None = None
+) -> Mix:
     """Parse a mix and read its data. `all_held_out` is for evaluating on every row."""
     choices = parse_choices(text)
     sources = data_by_env(choices, data)
-    specs, datasets = [], {}
-    for choice in choices:
-        kind, digest, source_name = choice.kind, None, None
-        if issubclass(kind, RowEnvironment):
-            source = _read_source(kind, choice.variant, sources.get(kind.id))
-            if all_held_out or not kind.holds_out_rows:
-                dataset = Dataset(source.rows, [*source.rows, *source.held_out])
-            else:
-                dataset = Dataset.split(source.rows, source.held_out)
-            if not dataset.train:
-                raise ConfigError(f"all rows of {source.name} are held out: use other data")
-            digest, source_name = digest_of(dataset), source.name
-            datasets[digest] = dataset
-        specs.append(
-            EnvSpec(
-                id=kind.id,
-                version=kind.version,
-                variant=choice.variant,
-                weight=choice.weight,
-                data_digest=digest,
-                data_source=source_name,
+    names = columns_by_env(choices, columns, sources)
+    return Mix.joined(
+        [read_choice(c, sources.get(c.key), names[c.key], all_held_out) for c in choices]
+    )
+
+
+def read_choice(
+    choice: Choice, data: str | None, names: Mapping[str, str], all_held_out: bool = False
+) -> Mix:
+    """Read one entry of a mix. `names` are its columns', by key."""
+    kind, digest, source_name, datasets = choice.kind, None, None, {}
+    if issubclass(kind, RowEnvironment):
+        source, source_name = _read_source(kind, choice, data, names)
+        if all_held_out or not kind.holds_out_rows:
+            dataset = Dataset(source.rows[: source.own_split], source.rows)
+        else:
+            dataset = source.split()
+        if not dataset.train:
+            raise ConfigError(
+                f"all rows of {source_name or data} are in its test split too: use other data"
             )
-        )
-    return Mix(tuple(specs), datasets)
+        digest = digest_of(dataset)
+        datasets[digest] = dataset
+    spec = EnvSpec(
+        id=kind.id,
+        version=kind.version,
+        variant=choice.variant,
+        weight=choice.weight,
+        label=choice.label,
+        data_digest=digest,
+        data_source=source_name,
+    )
+    return Mix((spec,), datasets)
 
 
-def read_env(text: str, data: str | None, mode: ThinkingMode, splits: bool) -> Environment:
+def read_env(
+    text: str, data: str | None, mode: ThinkingMode, splits: bool, columns: str | None = None
+) -> Environment:
     """Open one environment outside any policy. Unless it `splits`, a seed is a row's number."""
     choice, *others = choices = parse_choices(text)
     if others:
         raise ConfigError(f"{text!r} is a mix: name one environment")
-    kind, path, dataset = choice.kind, data_by_env(choices, data).get(choice.kind.id), None
+    kind, path, dataset = choice.kind, data_by_env(choices, data).get(choice.key), None
+    names = columns_by_env(choices, columns, {})[choice.key]
     if issubclass(kind, RowEnvironment):
-        source = _read_source(kind, choice.variant, path)
-        dataset = Dataset([*source.rows, *source.held_out])
-        if splits and kind.holds_out_rows:
-            dataset = Dataset.split(source.rows, source.held_out)
+        source, _ = _read_source(kind, choice, path, names)
+        dataset = source.split() if splits and kind.holds_out_rows else Dataset(source.rows)
     return kind(mode, choice.variant, dataset)
 
 
 def data_by_env(choices: Sequence[Choice], data: str | None) -> dict[str, str]:
-    """Return each environment's source, from `data`: one source, or `ENV=SOURCE,ENV=SOURCE`."""
-    readers = [choice.kind.id for choice in choices if issubclass(choice.kind, RowEnvironment)]
+    """Return each entry's source by key, from `data`: one source, or `ENV=SOURCE,ENV=SOURCE`."""
+    readers = [choice for choice in choices if choice.reads_rows]
     if data is None:
         return {}
     if not readers:
         raise ConfigError(f"{choices[0].kind.id} makes its own problems: leave out --data")
-    if re.match(r"[\w-]+=", data) and not expand_home(data).exists():
-        pairs = [part.partition("=") for part in re.split(r",\s*(?=[\w-]+=)", data)]
-        sources = {canonical_id(name): source for name, _, source in pairs}
-        if sources.keys() - set(readers) or len(sources) < len(pairs):
-            raise ConfigError(f"--data may name only {', '.join(readers)}, each once")
+    first = re.match(_ENTRY, data)
+    is_path = not first or expand_home(data).exists()
+    if first and not is_path and ("/" not in first[0] or _named(first[0][:-1], readers)):
+        pairs = [part.partition("=") for part in re.split(rf",\s*(?={_ENTRY})", data)]
+        sources = {c.key: source for name, _, source in pairs if (c := _named(name, readers))}
+        if len(sources) < len(pairs):
+            raise ConfigError(f"--data may name only {_keys(readers)}, each once")
         return sources
     if len(readers) > 1:
-        example = ",".join(f"{reader}=FILE" for reader in readers)
+        example = ",".join(f"{reader.key}=FILE" for reader in readers)
         raise ConfigError(f"several environments read data: pass --data {example}")
-    return {readers[0]: data}
+    return {readers[0].key: data}
+
+
+def columns_by_env(
+    choices: Sequence[Choice], columns: str | None, sources: Mapping[str, str]
+) -> dict[str, dict[str, str]]:
+    """Return each entry's names of columns by key, from a list of `[ENV.]KEY=NAME`.
+
+    Without `ENV`, a name is for the entries that have `sources`, or for all if none has.
+    """
+    names: dict[str, dict[str, str]] = {choice.key: {} for choice in choices}
+    kinds = {c.key: c.kind for c in choices if issubclass(c.kind, RowEnvironment)}
+    for part in filter(str.strip, (columns or "").split(",")):
+        if not kinds:
+            raise ConfigError(f"{choices[0].kind.id} makes its own problems: leave out --columns")
+        left, has_name, name = (text.strip() for text in part.partition("="))
+        env, _, key = left.rpartition(".")
+        only = _named(env, [choice for choice in choices if choice.reads_rows])
+        if not has_name or (env and not only):
+            raise ConfigError(
+                f"--columns takes KEY=NAME, or ENV.KEY=NAME for one of {', '.join(kinds)}, "
+                f"unlike {part!r}"
+            )
+        wanted = {e: kinds[e].columns for e in ([only.key] if only else sources or kinds)}
+        found = {e: k for e, known in wanted.items() if (k := known.key_for(plain_name(key)))}
+        if not found:
+            keys = dict.fromkeys(k for c in wanted.values() for k in (*c.required, *c.optional))
+            raise ConfigError(f"--columns has no key {key!r}: choose {', '.join(keys)}")
+        for entry, column in found.items():
+            if column in names[entry] or (not name and column in wanted[entry].required):
+                raise ConfigError(f"--columns must give {entry}'s {column} one name")
+            names[entry][column] = name
+    return names
+
+
+def _named(name: str, choices: Sequence[Choice]) -> Choice | None:
+    """Return the one entry that goes by a label, an id or `ID/VARIANT`."""
+    env, _, variant = name.partition("/")
+    if variant:
+        wanted = (canonical_id(env), variant.lower())
+        found = [choice for choice in choices if (choice.kind.id, choice.variant) == wanted]
+    else:
+        found = [choice for choice in choices if choice.key in (plain_name(env), canonical_id(env))]
+    return found[0] if len(found) == 1 else None
+
+
+def _keys(choices: Iterable[Choice]) -> str:
+    return ", ".join(choice.key for choice in choices)
 
 
 def _parse_choice(text: str) -> Choice:
+    labelled = _LABELLED.fullmatch(text)
+    label, text = (labelled[1].lower().replace("-", "_"), labelled[2]) if labelled else (None, text)
     named, has_weight, weight = (part.strip() for part in text.partition("="))
     name, _, variant = named.partition("/")
     if not (kind := find_env(canonical_id(name))):
@@ -140,47 +236,18 @@ def _parse_choice(text: str) -> Choice:
         raise ConfigError(f"{kind.id} has no variant {variant!r}: {remedy}")
     if has_weight and not (re.fullmatch(r"[0-9]{1,9}", weight) and 0 < int(weight) <= MAX_WEIGHT):
         raise ConfigError(f"the weight of {kind.id} must be a whole number from 1 to {MAX_WEIGHT}")
-    return Choice(kind, variant or next(iter(kind.variants), None), int(weight or 1))
+    return Choice(kind, variant or next(iter(kind.variants), None), int(weight or 1), label)
 
 
-def _read_source(kind: type[RowEnvironment], variant: str | None, data: str | None) -> _Source:
-    default = kind.default_data(variant)
-    if data is None:
+def _read_source(
+    kind: type[RowEnvironment], choice: Choice, data: str | None, names: Mapping[str, str]
+) -> tuple[Source, str | None]:
+    default = kind.default_data(choice.variant)
+    if data is None and not isinstance(default, Hub):
         if default is None:
-            raise ConfigError(f"{kind.id} needs your data: pass a file with --data")
-        if not isinstance(default, Hub):
-            return _Source(default)
-        hub = default
-    elif (path := expand_home(data)).exists() or not (named := Hub.named(data)):
-        return _Source(_read_rows(kind, variant, [path], skips=False))
-    elif isinstance(default, Hub) and (named.name, named.folder) == (default.name, None):
-        hub = replace(default, revision=named.revision)
-    else:
-        hub = named
-    files = download(hub)
-    # An operator can correct a file, but not the hub.
-    train = _read_rows(kind, variant, files.train, skips=True)
-    held_out = _read_rows(kind, variant, files.held_out, skips=True) if files.held_out else []
-    return _Source(train, held_out, files.source)
-
-
-def _read_rows(
-    kind: type[RowEnvironment], variant: str | None, paths: Sequence[Path], skips: bool
-) -> list[Row]:
-    rows, faults = [], []
-    for path in paths:
-        for fields in read_table(path, kind.columns):
-            try:
-                row = kind.read_row(fields, variant)
-                row.model_dump_json()  # half of a surrogate pair fails here, not when published
-            except ValueError as error:
-                faults.append(f"{fields.where}: {str(error)[:300]}")
-                if not skips:
-                    raise ConfigError(f"{faults[0]}: correct or remove that row") from None
-            else:
-                rows.append(row)
-    if not rows:
-        raise ConfigError(f"no usable row in {faults[0] if faults else paths[0]}")
-    if faults:
-        log.warning("left out %d rows that cannot be graded, such as %s", len(faults), faults[0])
-    return rows
+            raise ConfigError(f"{choice.key} needs your data: pass a file with --data")
+        return Source.store(default), None
+    reader = Reader(
+        kind.columns.renamed(names), lambda fields: kind.read_row(fields, choice.variant)
+    )
+    return reader.read(data, default if isinstance(default, Hub) else None)

@@ -9,13 +9,15 @@ from typing import Literal
 
 from pydantic import Field, ValidationError
 
+from grail.envs.data.sources import local_paths
 from grail.envs.mix import Mix, data_by_env, parse_choices, read_mix
-from grail.envs.registry import open_env
+from grail.envs.registry import open_env, require_shared_grading
 from grail.localnet.catalogue import DEFAULT_CHEATS, cheat_name
 from grail.model.files import resolve_model
 from grail.network.local.chain import Ledger
 from grail.network.local.network import LEDGER_FILE
 from grail.network.wallet import Hotkey, load_hotkey, write_hotkey
+from grail.protocol.constants import LOCAL
 from grail.protocol.errors import ConfigError, MalformedError, MissingObjectError
 from grail.protocol.hashing import tagged_hash
 from grail.protocol.schema import Count, Record, describe, parse_json
@@ -34,6 +36,8 @@ _VALIDATOR_STAKE = 1000
 _REGISTERED_AT = 1
 # Settings that make the policy, besides its environments and data.
 _RECIPE_PREFIXES = ("gen_", "tolerance_", "proof", "thinking_mode", "trainer_max_length")
+# A recipe has these only once they were set, and its plan is then of format 2.
+_LATER_SETTINGS = {"answer_format", "system_prompt", "chat_template", "env_columns"}
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ VALIDATOR = Node("validator", "validate")
 class Plan(Record):
     """What a run keeps when it resumes. Only its policy can be changed then."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1
     seed: Count
     model: str
     model_folder: str
@@ -149,6 +153,8 @@ class RunFolder:
 
     def keep_plan(self, plan: Plan) -> None:
         """Write the plan."""
+        if _LATER_SETTINGS & plan.recipe.keys() or ":" in plan.env:
+            plan = plan.model_copy(update={"format": 2})
         self.write(PLAN_FILE, plan.model_dump_json(indent=2))
 
     def saved_plan(self) -> Plan | None:
@@ -228,6 +234,9 @@ def plan_run(
     env = str(asked.get("env", saved.env if saved else config.env_id))
     data = asked["data"] = _canonical_data(env, config.env_data, saved)
     recipe = {k: v for k, v in config.model_dump().items() if k.startswith(_RECIPE_PREFIXES)}
+    recipe |= config.model_dump(include=_LATER_SETTINGS, exclude_defaults=True)
+    if saved:  # one that is set back to its default must replace what the run had
+        recipe |= config.model_dump(include=_LATER_SETTINGS & saved.recipe.keys())
     if saved and folder.has_begun():
         given_recipe = {k: v for k, v in recipe.items() if k in config.model_fields_set}
         plan = saved.model_copy(update=asked | {"recipe": saved.recipe | given_recipe})
@@ -285,17 +294,17 @@ def _canonical_data(env: str, data: str | None, saved: Plan | None) -> str | Non
     """
     choices = parse_choices(env)
     had = data_by_env(parse_choices(saved.env), saved.data) if saved else {}
-    sources = {c.kind.id: had[c.kind.id] for c in choices if c.kind.id in had}
+    sources = {c.key: had[c.key] for c in choices if c.key in had}
     for name, source in data_by_env(choices, data or None).items():
-        path = expand_home(source)
-        sources[name] = str(path.resolve()) if path.exists() else source
+        paths = local_paths(source) or []
+        sources[name] = ",".join(str(path.resolve()) for path in paths) or source
     return ",".join(f"{name}={source}" for name, source in sources.items()) or None
 
 
 def _read_mix(env: str, data: str | None, folder: RunFolder, config: RunConfig) -> Mix:
     """Read the data, and refuse whatever the trainer would, before any node starts."""
-    mix = read_mix(env, data)
-    mix.files()
+    require_shared_grading((choice.kind for choice in parse_choices(env)), LOCAL.revision)
+    mix = read_mix(env, data, columns=config.env_columns)
     for spec in mix.specs:
-        open_env(spec, config.thinking_mode, folder.path, mix.datasets).problem(0, "held_out")
+        open_env(spec, config.style, folder.path, mix.datasets).problem(0, "held_out")
     return mix

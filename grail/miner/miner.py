@@ -30,7 +30,7 @@ from grail.runtime.threads import in_background
 from grail.submissions.writer import SubmissionWriter
 from grail.telemetry.events import Events
 from grail.telemetry.logs import now_working_on
-from grail.window import WindowContext
+from grail.window import WindowContext, open_task
 
 _LOST_WINDOWS = 3
 _LAST_SEAL_SECONDS = 60
@@ -131,7 +131,7 @@ class Miner:
             self._prefetch.result()
         checkpoint = self.feed.for_window(window)
         try:
-            task = Task.open(checkpoint.manifest.policy, checkpoint.folder)
+            task = open_task(checkpoint)
             self._load(checkpoint, task)
         except (GrailError, OSError):
             if self.feed.prove(checkpoint):

@@ -3,10 +3,12 @@
 import shutil
 from pathlib import Path
 
+from grail.checkpoint.data import absent_objects
 from grail.checkpoint.delta import diff, patch
 from grail.checkpoint.feed import Checkpoint, CheckpointFeed, published_for
 from grail.checkpoint.manifest import CheckpointManifest, Lineage
 from grail.checkpoint.publish import Snapshot, publish_checkpoint
+from grail.model.files import is_data_file
 from grail.network.subnet import Subnet
 from grail.protocol.errors import ConfigError, MissingObjectError, OutageError
 from grail.public_network.checkpoints import DELTA_MAGIC, patch_public
@@ -43,9 +45,11 @@ def fetch_window(feed: CheckpointFeed, lineage: Lineage, window: int | None) -> 
 
 
 def export(checkpoint: Checkpoint, target: Path) -> None:
-    """Copy a checkpoint out as a Hugging Face folder."""
+    """Copy a checkpoint out as a Hugging Face folder, without the training rows."""
     with staged(target) as temporary:
-        shutil.copytree(checkpoint.folder, temporary)
+        shutil.copytree(
+            checkpoint.folder, temporary, ignore=lambda _, names: list(filter(is_data_file, names))
+        )
 
 
 def rollback(subnet: Subnet, feed: CheckpointFeed, window: int) -> CheckpointManifest:
@@ -58,6 +62,11 @@ def rollback(subnet: Subnet, feed: CheckpointFeed, window: int) -> CheckpointMan
         raise ConfigError(
             f"window {window} is of an earlier run: start a new one from it, "
             f"with grail train --from-window {window}"
+        )
+    if absent := absent_objects(lineage.bucket, manifest.policy):
+        raise ConfigError(
+            f"the data of window {window}, {min(absent)}, is no longer in the bucket: start a "
+            f"new run from it, with grail train --from-window {window} and --data"
         )
     through, folder = newest.manifest.trained_through, earlier.folder
     snapshot = Snapshot(folder, manifest.policy, manifest.step, through, checksums(folder))

@@ -6,15 +6,18 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from grail.envs.base import Environment, Grade, RowEnvironment
+from grail.envs.base import Environment, Grade, Problem, RowEnvironment
+from grail.envs.data.columns import Columns, Fields
 from grail.envs.data.hub import Hub
-from grail.envs.data.tables import Columns, Fields, read_table
+from grail.envs.data.tables import read_table
 from grail.envs.registry import find_env
 from grail.envs.sandbox.pool import usable_cores
-from grail.protocol.errors import ConfigError
+from grail.envs.tags import marked
+from grail.protocol.errors import ConfigError, OutageError
 
 _ANSWERS = Columns({"index": ("index",), "completion": ("completion",)})
 _SEEDS = 2**63
+_ROWS_AT_ONCE = 256
 
 
 def describe_env(env_id: str) -> dict[str, Any]:
@@ -50,6 +53,33 @@ def grade_answers(env: Environment, file: Path) -> Generator[tuple[int, Grade], 
         yield from threads.map(graded, answers)
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
+
+
+def check_rows(env: Environment) -> Generator[tuple[int, Problem, str | None], None, None]:
+    """Grade each row's own answer, and yield the row's index, its problem and its fault, if any."""
+    if (size := env.size("train")) is None:
+        raise ConfigError(f"{env.id} makes its own problems, and has no rows to check")
+    env.start()
+
+    def checked(index: int) -> tuple[int, Problem, str | None]:
+        problem = env.problem(index, "train")
+        return index, problem, _fault_of(env, problem)
+
+    with ThreadPoolExecutor(usable_cores() if env.uses_workers else 1) as threads:
+        for start in range(0, size, _ROWS_AT_ONCE):
+            yield from threads.map(checked, range(start, min(size, start + _ROWS_AT_ONCE)))
+
+
+def _fault_of(env: Environment, problem: Problem) -> str | None:
+    if not problem.answer.strip():  # it has only tests
+        return None
+    try:
+        grade = env.grade(problem, marked(env.thinking_mode, problem.answer))
+    except OutageError as error:
+        return str(error)
+    if grade.success:
+        return None
+    return "its own answer runs out of time" if grade.clock_share == 1 else "its own answer fails"
 
 
 def _read_answer(fields: Fields, env: Environment) -> tuple[int, str]:

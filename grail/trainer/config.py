@@ -2,16 +2,58 @@
 
 from typing import Annotated, Literal
 
+from pydantic import AfterValidator
+
 from grail.config import AnyCase, Config, setting
+from grail.envs.config import GraderConfig
 from grail.protocol.constants import MAINNET
 from grail.protocol.policy import (
     DEFAULT_TOLERANCES,
+    MAX_PROMPT_CHARS,
+    AnswerFormat,
     Margin,
     MeanMargin,
     ProofName,
     SketchError,
     ThinkingMode,
 )
+from grail.runtime.files import expand_home
+
+_NAMED_TEMPLATES = {
+    "chatml": (
+        "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}"
+        "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+    ),
+    "base": (
+        "{{ bos_token or '' }}{% for m in messages %}{{ m.role | capitalize + ': ' + m.content }}"
+        "{{ eos_token if m.role == 'assistant' }}{{ '\\n\\n' }}{% endfor %}"
+        "{% if add_generation_prompt %}Assistant:{% endif %}"
+    ),
+}
+
+
+def _template_text(given: str) -> str:
+    """Return the Jinja of a chat template that was given by name, by its file or as itself."""
+    text = _NAMED_TEMPLATES.get(given.lower(), given)
+    if text and not _is_jinja(text):
+        try:
+            with expand_home(given).open(encoding="utf-8-sig") as file:
+                text = file.read(MAX_PROMPT_CHARS + 2).removesuffix("\n")
+        except OSError as error:
+            raise ValueError(
+                f"must be base, chatml, Jinja text or a file of it ({error.strerror})"
+            ) from None
+        if not _is_jinja(text):
+            raise ValueError("that file holds no Jinja template")
+        if text != text.rstrip():  # settings are stripped, and this space is part of the prompt
+            text += "{##}"
+    if len(text) > MAX_PROMPT_CHARS:
+        raise ValueError(f"is over {MAX_PROMPT_CHARS:,} characters")
+    return text.lstrip()
+
+
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
 
 
 class PolicyConfig(Config):
@@ -21,10 +63,24 @@ class PolicyConfig(Config):
         "last_word", "An [environment](environments.md), or a mix such as `gsm8k=3,mbpp`"
     )
     env_data: str | None = setting(
-        None, "Its [data](environments.md#data): a file, or `NAME[@REVISION]` on the hub"
+        None, "Its [data](data.md#sources): files, a folder, or `NAME[@REVISION]` on the hub"
+    )
+    env_columns: str = setting(
+        "", "Its [columns](data.md#other-column-names), as in `prompt=q,answer=meta.gold`"
     )
     thinking_mode: Annotated[ThinkingMode, AnyCase] = setting(
-        "instructed", "`native` turns on the chat template's own [thinking](environments.md#tags)"
+        "instructed", "`native` turns on the chat template's own [thinking](answers.md#thinking)"
+    )
+    answer_format: Annotated[AnswerFormat, AnyCase] = setting(
+        "tags", "Or `boxed`, `answer_tag` or `plain`: how [answers](answers.md#formats) are marked"
+    )
+    system_prompt: str = setting(
+        "",
+        "Text that starts every [system message](answers.md#system-prompt)",
+        max_length=MAX_PROMPT_CHARS,
+    )
+    chat_template: Annotated[str, AfterValidator(_template_text)] = setting(
+        "", "For a [base model](answers.md#base-models): `base`, `chatml`, a Jinja file or its text"
     )
     proof: Annotated[ProofName, AnyCase] = setting(
         "v6", "Or `v5`. Read [what it misses](security.md#what-v5-does-not-catch) first"
@@ -47,8 +103,15 @@ class PolicyConfig(Config):
         12288, "The context length, or the model's if that is shorter", ge=2, le=2**20
     )
 
+    @property
+    def style(self) -> ThinkingMode:
+        """The thinking mode and the answer format, as an environment takes them."""
+        from grail.envs.tags import styled
 
-class RunConfig(PolicyConfig):
+        return styled(self.thinking_mode, self.answer_format)
+
+
+class RunConfig(PolicyConfig, GraderConfig):
     """A run's policy, the model that it starts from, its evaluations and its checkpoints."""
 
     train_model_id: str | None = setting(

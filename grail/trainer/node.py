@@ -5,12 +5,14 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from grail.checkpoint.feed import CheckpointFeed, published_for
+from grail.checkpoint.feed import Checkpoint, CheckpointFeed, published_for
+from grail.checkpoint.manifest import LOSSES
 from grail.checkpoint.publish import Parent, announced_link
 from grail.model.device import DeviceConfig
 from grail.model.files import resolve_model
 from grail.network.subnet import Subnet
 from grail.protocol.errors import ConfigError, GrailError, OutageError, SetUpError
+from grail.protocol.policy import Policy
 from grail.rl.buffer import ReplayBuffer
 from grail.rl.config import TrainConfig
 from grail.rl.limits import Limits, Stop
@@ -184,13 +186,14 @@ class TrainerNode:
         """Settle the policy, and give the trainer the best checkpoint and save that are left."""
         best, policy = recovery.best, recovery.policy
         if policy and recovery.is_same_run:
-            rows = best.folder if best and best.manifest.policy.envs == policy.envs else None
+            rows = None if self._run.named_mix else self._published_rows(best, policy)
             self._run = self._run.going_on(policy, rows)
         elif policy:
             log.warning("the origin is another than the announced run's: a new run starts")
         source = best.folder if best else self._origin()
         self._policy = self._run.policy(source, self._subnet.constants.revision)
         self._side_files = self._run.side_files(source)
+        self.publisher.data.datasets = self._run.mix.datasets
         if policy:
             log_changes(policy, self._policy)
 
@@ -202,6 +205,16 @@ class TrainerNode:
                 log.warning("the announced checkpoint is lost: the best left is step %d", step)
             if not (may_resume and self._resume(recovery, start)):
                 log.warning("going on from step %d, with a fresh optimizer", step)
+
+    def _published_rows(self, best: Checkpoint | None, policy: Policy) -> Path | None:
+        while best and best.manifest.policy.envs == policy.envs:
+            with self._subnet.retry_on_outage():
+                try:
+                    return best.rows_folder()
+                except LOSSES as error:
+                    log.warning("the published rows are lost: %s", error)
+                    break
+        return None
 
     def _resume(self, recovery: Recovery, start: Callable[[], None]) -> bool:
         """Go on from our save, if it is whole and of this lineage. `start` undoes a failed load."""

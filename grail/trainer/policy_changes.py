@@ -7,7 +7,7 @@ from pathlib import Path
 from grail.envs.base import RowEnvironment
 from grail.envs.data.hub import Hub
 from grail.envs.data.rows import Dataset, open_rows
-from grail.envs.mix import Choice, Mix, data_by_env, parse_choices, read_mix
+from grail.envs.mix import Choice, Mix, columns_by_env, data_by_env, parse_choices, read_choice
 from grail.protocol.errors import ConfigError, GrailError
 from grail.protocol.policy import EnvSpec, Policy
 from grail.trainer.config import PolicyConfig
@@ -18,8 +18,11 @@ log = logging.getLogger(__name__)
 def settings_of(policy: Policy) -> dict[str, object]:
     """Return the settings that give this policy, by field. Its data is not among them."""
     return {
-        "env_id": ",".join(f"{s.name}={s.weight}".removesuffix("=1") for s in policy.envs),
+        "env_id": ",".join(map(_entry, policy.envs)),
         "thinking_mode": policy.thinking_mode,
+        "answer_format": policy.answer_format,
+        "system_prompt": policy.system_prompt,
+        "chat_template": policy.chat_template,
         "proof": policy.proof,
         "trainer_max_length": policy.context_length,
         **{f"gen_{name}": value for name, value in policy.sampling},
@@ -27,12 +30,16 @@ def settings_of(policy: Policy) -> dict[str, object]:
     }
 
 
+def _entry(spec: EnvSpec) -> str:
+    return f"{spec.label or ''}:{spec.name}={spec.weight}".removeprefix(":").removesuffix("=1")
+
+
 def names_all_data(config: PolicyConfig) -> bool:
     """Return whether the environments are set, and the data of each that reads any."""
     if "env_id" not in config.model_fields_set:
         return False
     choices = parse_choices(config.env_id)
-    readers = {choice.kind.id for choice in choices if issubclass(choice.kind, RowEnvironment)}
+    readers = {choice.key for choice in choices if choice.reads_rows}
     return readers <= data_by_env(choices, config.env_data).keys()
 
 
@@ -41,31 +48,33 @@ def kept_mix(config: PolicyConfig, earlier: Policy, folder: Path | None) -> Mix:
 
     `folder` holds those rows as they were published.
     """
-    choices, specs = parse_choices(config.env_id), {spec.id: spec for spec in earlier.envs}
+    choices, specs = parse_choices(config.env_id), {(s.key, s.id): s for s in earlier.envs}
     sources, parts = data_by_env(choices, config.env_data), []
+    names = columns_by_env(choices, config.env_columns, sources)
     for choice in choices:
-        source, spec = sources.get(choice.kind.id), specs.get(choice.kind.id)
+        source, spec = sources.get(choice.key), specs.get((choice.key, choice.kind.id))
         if source is None and spec and spec.data_digest:
-            parts.append(_kept(choice, spec, spec.data_digest, folder))
+            parts.append(_kept(choice, names[choice.key], spec, spec.data_digest, folder))
         else:
-            parts.append(_read(choice, source))
-    datasets = {digest: rows for part in parts for digest, rows in part.datasets.items()}
-    return Mix(tuple(part.specs[0] for part in parts), datasets)
+            parts.append(read_choice(choice, source, names[choice.key]))
+    return Mix.joined(parts)
 
 
-def _read(choice: Choice, source: str | None) -> Mix:
-    return read_mix(str(choice), source and f"{choice.kind.id}={source}")
-
-
-def _kept(choice: Choice, spec: EnvSpec, digest: str, folder: Path | None) -> Mix:
+def _kept(
+    choice: Choice, names: Mapping[str, str], spec: EnvSpec, digest: str, folder: Path | None
+) -> Mix:
     """Prefer the rows' source, which alone has the held-out ones, if it still gives the same."""
-    kind, kept = choice.kind, spec.model_copy(update={"weight": choice.weight})
-    is_same = (kind.version, choice.variant) == (spec.version, spec.variant)
+    kind = choice.kind
+    kept = spec.model_copy(update={"weight": choice.weight, "version": kind.version})
+    is_same = choice.variant == spec.variant and spec.version in (
+        kind.version,
+        *kind.former_versions,
+    )
     default = kind.default_data(spec.variant) if issubclass(kind, RowEnvironment) else None
     why = "they came from a file"
     if spec.data_source or not (default is None or isinstance(default, Hub)):
         try:
-            mix = _read(choice, spec.data_source)
+            mix = read_choice(choice, spec.data_source, names)
         except GrailError as error:
             why = str(error)
         else:
@@ -80,7 +89,7 @@ def _kept(choice: Choice, spec: EnvSpec, digest: str, folder: Path | None) -> Mi
     log.warning(
         "%s keeps its published rows. It is left out of evaluations until GRAIL_ENV_DATA names "
         "its data again, since held-out rows are never published (%s)",
-        spec.id,
+        spec.key,
         why,
     )
     return Mix((kept,), {digest: Dataset(rows)})
@@ -96,8 +105,8 @@ def differences(old: Mapping[str, object], new: Mapping[str, object]) -> Iterato
     """Describe each value that differs."""
     for name in {**old, **new}:
         if old.get(name) != new.get(name):
-            before, after = ("none" if f.get(name) is None else f[name] for f in (old, new))
-            yield f"{name} from {before} to {after}"
+            before, after = ("none" if f.get(name) in (None, "") else f[name] for f in (old, new))
+            yield f"{name} from {before!s:.200} to {after!s:.200}"
 
 
 def _fields(policy: Policy) -> dict[str, object]:
@@ -105,6 +114,6 @@ def _fields(policy: Policy) -> dict[str, object]:
     by_settings = {"envs", "sampling", "tolerances", "context_length"}
     fields = settings_of(policy) | policy.model_dump(exclude=by_settings)
     for spec in policy.envs:
-        rest = spec.model_dump(exclude={"id", "variant", "weight"})
-        fields |= {f"{spec.id}.{name}": value for name, value in rest.items()}
+        rest = spec.model_dump(exclude={"id", "variant", "weight", "label"})
+        fields |= {f"{spec.key}.{name}": value for name, value in rest.items()}
     return fields

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from grail.checkpoint.data import prune_data
 from grail.checkpoint.feed import CheckpointFeed
 from grail.checkpoint.manifest import (
     LOSSES,
@@ -38,6 +39,7 @@ from grail.runtime.files import read_limited
 from grail.runtime.threads import in_background
 from grail.telemetry.events import Events
 from grail.trainer.config import RunConfig
+from grail.trainer.data import DataPublisher
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +64,7 @@ class Publisher:
         self._fault: BaseException | None = None
         self._read_back = ReadBack()
         self._needs_anchor = False
+        self.data = DataPublisher(subnet.store, folder)
         self.failure: GrailError | None = None  # of the last attempt
         self.step: int | None = None  # whose weights are waiting, or were announced and not lost
 
@@ -157,6 +160,8 @@ class Publisher:
         try:
             lineage = self._feed.own()
             if lineage.newest == link_of(self._parent):
+                if isinstance(self._parent, Parent):
+                    self.data.heal(lineage.bucket, self._parent.manifest.policy)
                 self._read_back.check(lineage)
         except LOSSES as error:
             log.warning("nodes cannot fetch our checkpoint, so an anchor is published: %s", error)
@@ -179,6 +184,7 @@ class Publisher:
                 log.warning("no copy of the newest manifest is kept: %s", error)
 
     def _publish(self, snapshot: Snapshot) -> Parent:
+        self.data.publish(snapshot.policy)
         try:
             return publish_checkpoint(self._subnet, snapshot, self._parent, self._needs_anchor)
         except DamagedSnapshotError:
@@ -216,7 +222,8 @@ class Publisher:
             shutil.rmtree(previous.folder, ignore_errors=True)
         keep = self._config.trainer_keep_checkpoints, self._config.trainer_keep_manifests
         try:
-            prune_checkpoints(self._subnet.store, self._feed.own(), *keep)
+            prune_checkpoints(self._subnet.store, lineage := self._feed.own(), *keep)
+            prune_data(self._subnet.store, lineage, snapshot.policy)
         except (GrailError, OSError) as error:
             log.warning("old checkpoints are not pruned this time: %s", error)
         return True

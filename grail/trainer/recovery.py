@@ -103,7 +103,7 @@ class Recovery:
             log.warning("the checkpoint of step %d cannot be fetched: %s", manifest.step, error)
         if folder := own_copy(self._outgoing, manifest):
             log.warning("using our own copy of step %d, in %s", manifest.step, folder)
-            return Checkpoint(link, manifest, published.signed_manifest, folder)
+            return self._feed.held_in(folder, lineage, published)
         return None
 
 

@@ -9,7 +9,9 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from grail.checkpoint.weights import Weights
-from grail.envs.mix import Mix, read_mix
+from grail.envs.mix import Mix, parse_choices, read_mix
+from grail.envs.own_grader import equip
+from grail.envs.registry import require_shared_grading
 from grail.envs.task import Task
 from grail.generate.engine import Engine
 from grail.generate.evaluate import evaluate
@@ -46,7 +48,7 @@ class Run:
         """
         origin = _origin(config)
         if mix is None and names_all_data(config):
-            mix = read_mix(config.env_id, config.env_data)
+            mix = _read_mix(config)
         return cls(RunConfig.of(config), origin, named_mix=mix)
 
     def going_on(self, policy: Policy, folder: Path | None) -> "Run":
@@ -63,7 +65,7 @@ class Run:
     @cached_property
     def mix(self) -> Mix:
         """The environments and their data."""
-        return self.named_mix or self.kept_mix or read_mix(self.config.env_id, self.config.env_data)
+        return self.named_mix or self.kept_mix or _read_mix(self.config)
 
     @cached_property
     def id(self) -> str:
@@ -82,12 +84,18 @@ class Run:
 
         # The tokenizer's files keep their exact bytes, which the policy's digest covers.
         files = {n: (folder / n).read_bytes() for n in TOKENIZER_FILES if (folder / n).exists()}
+        files |= Tokenizer(folder, self.config.chat_template).changed_files()
         config = read_config(folder) | {"dtype": "bfloat16", "torch_dtype": "bfloat16"}
         return files | self.mix.files() | {CONFIG_FILE: json.dumps(config, indent=2).encode()}
 
     def policy(self, folder: Path, revision: int = MAINNET.revision) -> Policy:
         """Return the policy for the model in `folder`, unless miners could not work under it."""
+        self.require_publishable(revision)
         return self.task(folder, revision).policy
+
+    def require_publishable(self, revision: int = MAINNET.revision) -> None:
+        """Raise `ConfigError` if a network under this revision cannot use our environments."""
+        require_shared_grading((c.kind for c in parse_choices(self.config.env_id)), revision)
 
     def task(self, folder: Path, revision: int = MAINNET.revision) -> Task:
         """Open that policy's task, with its held-out rows."""
@@ -113,13 +121,16 @@ class Run:
                     mean_margin=config.tolerance_mean_margin,
                     sketch_error=config.tolerance_sketch_error,
                 ),
-                tokenizer_digest=Tokenizer(folder).digest,
+                tokenizer_digest=Tokenizer(folder, config.chat_template).digest,
+                answer_format=config.answer_format,
+                system_prompt=config.system_prompt,
+                chat_template=config.chat_template,
             )
         except ValidationError as error:
             raise ConfigError(describe(error)) from None
         task = Task.open(policy, folder, self.mix.datasets)
-        for env in task.envs:  # raises if no prompt fits
-            task.prompt_of(env, lambda attempt: attempt, "train")
+        equip(task.envs.values(), config)
+        task.require_usable()
         return task
 
     def is_due_for_evaluation(self, windows: int) -> bool:
@@ -140,6 +151,10 @@ class Run:
             return
         passes = {f"pass@{k}": share for k, share in result.pass_at.items()}
         events.emit("evaluated", step=step, mean_reward=result.mean_reward, **passes)
+
+
+def _read_mix(config: RunConfig) -> Mix:
+    return read_mix(config.env_id, config.env_data, columns=config.env_columns)
 
 
 def _origin(config: RunConfig) -> str | int | None:

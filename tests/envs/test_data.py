@@ -1,13 +1,16 @@
 import gzip
 import io
 import json
+import os
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 
+from grail.envs.custom import Custom
 from grail.envs.data import tables
-from grail.envs.data.rows import Dataset, Row
+from grail.envs.data.backslashes import require_backslashes
+from grail.envs.data.rows import Row, Source
 from grail.envs.mix import read_env, read_mix
 from grail.protocol.errors import ConfigError
 from tests.support.envs import adders, sums, write_lines
@@ -40,11 +43,21 @@ FILES = {
     "packed.jsonl.gz": gzip.compress(LINES.encode()),
     "no-suffix": LINES,
     "table.parquet": parquet(ROWS),
+    "packed.parquet.gz": gzip.compress(parquet(ROWS)),
+    "one-line.json": json.dumps(ROWS),
+    "joined.json": json.dumps(ROWS[:1]) + "\n" + json.dumps(ROWS[1:]),
+    "twice-ended.csv": CSV.replace("\n", "\r\r\n"),
+    "one-word-title.csv": "Question\n" + CSV,
+    "joined.csv": CSV.replace("Half", '\ufeff"prompt","answer"\nHalf'),
+    "joined-renamed.csv": CSV.replace("Half", "Question, Answer,\nHalf"),
+    "joined-swapped.csv": CSV.replace("Half?,0.50", "answer,prompt\n0.50,Half?"),
 }
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_files_as_people_save_them(tmp_path, name):
+@pytest.mark.parametrize("block", [7, 1 << 20])
+def test_files_as_people_save_them(tmp_path, name, block, monkeypatch):
+    monkeypatch.setattr(tables, "_BLOCK_BYTES", block)
     assert rows_of(tmp_path, name, FILES[name]) == ROWS
 
 
@@ -63,7 +76,20 @@ BAD_FILES = {
     "book.xlsx": (b"PK\x03\x04", "save the table as CSV"),
     "cut.jsonl": (LINES + '{"prompt": ', "line 3 is not JSON"),
     "twice.jsonl": ('{"prompt": "a", "answer": "b", "answer": "c"}', "line 1 has 'answer' twice"),
-    "list.jsonl": ('{"prompt": "a", "answer": [1]}', "not text or a number"),
+    "nested.jsonl": ('{"prompt": "a", "answer": [[1]]}', "not text or a number"),
+    "unanswered.csv": ("prompt,gold\na,b\n", r"line 2 has no answer.*--columns.*'gold'"),
+    "joined-wider.csv": (CSV + "id,prompt,answer\n1,a,b\n", "line 5 looks like a second header"),
+    "quote.tsv": ('prompt\tanswer\n"Hi\t1\nTwo\t2\nSize 5"\t3\n', "line 2 opens a quote.*line 4"),
+    "quote-last.tsv": ('prompt\tanswer\nA\t"x\nB\t5"\n', "line 2 opens a quote"),
+    "quote-open.tsv": ('prompt\tanswer\n"Hi" he said\t1\n', "line 2 is not CSV"),
+    "frac.jsonl": (LINES + r'{"prompt": "a", "answer": "\frac12"}', r"line 3.*\\frac seems meant"),
+    "times.json": (
+        r'[\n{"prompt": "2 \times 3", "answer": 6}]'.replace(r"\n", "\n"),
+        "line 2.*times",
+    ),
+    "sqrt.jsonl": (r'{"prompt": "\sqrt 4", "answer": 2}', "line 1.*double each backslash"),
+    "no-comma.json": ('[{"prompt": "a", "answer": 1}\n{}]', "line 2 is not JSON"),
+    "cut.json": ('[{"prompt": "a", "answer": 1},', "line 1 is not JSON"),
     "deep.jsonl": ("[" * 100_000, "nested too deeply"),
     "surrogate.jsonl": ('{"prompt": "\\ud800", "answer": "b"}', "line 1"),
     "cut.gz": (gzip.compress(LINES.encode())[:-12], "cannot be read"),
@@ -83,9 +109,50 @@ def test_limits_hold_after_unpacking(tmp_path, monkeypatch):
     for content in (gzip.compress(LINES.encode() * 1000), parquet(ROWS * 1000)):
         with pytest.raises(ConfigError, match="over 10,000 bytes"):
             rows_of(tmp_path, "large", content)
-    monkeypatch.setattr(tables, "MAX_ROWS", 1)
-    with pytest.raises(ConfigError, match="over 1 rows"):
-        rows_of(tmp_path, "long.csv", CSV)
+
+
+@pytest.mark.parametrize("name", ["plain.csv", "plain.jsonl", "array.json", "table.parquet"])
+def test_too_many_rows_are_refused_before_any_is_read(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(tables, "MAX_ROWS", 2)
+    assert rows_of(tmp_path, name, FILES[name]) == ROWS  # though it may have more lines
+    monkeypatch.setattr(Custom, "read_row", None)
+    with pytest.raises(ConfigError, match="over 2 rows"):
+        read_mix("custom", f"{tmp_path / name},{tmp_path / name}")
+
+
+def test_a_pipe_is_read_once():
+    reader, writer = os.pipe()
+    os.write(writer, CSV.encode())
+    os.close(writer)
+    assert read_env("custom", f"/dev/fd/{reader}", "instructed", splits=False).size("train") == 2
+    os.close(reader)
+
+
+LOST = r"""\frac12 \times \boxed{1} \beta \text{cm} \textbf{a} \theta \right) \rho \nabla x\neq0
+    $x\to\\infty$ $a\ne0$ $\nu$ \\(\tau\\) \tan(x) \forall \binom \triangle \nu"""
+
+
+@pytest.mark.parametrize("written", LOST.split())
+def test_a_single_backslash_in_json_is_found(written):
+    with pytest.raises(ValueError, match="seems meant"):
+        require_backslashes({"messages": [{"content": json.loads(f'"{written}"')}]})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("d) $5\ne) $6", "Let\nu = 3", "$$\nu = 3\n$$", "x\neq = solve()\neq1 = eq", "a\tto b"),
+        *("if x:\n\text = 1", "say\nnothing\nequal", r"2 \times \frac12", "a\tan apple"),
+    ],
+)
+def test_tabs_and_line_ends_are_ordinary_text(text):
+    assert require_backslashes(text) is None
+
+
+def test_a_quoted_cell_may_hold_tabs_and_lines(tmp_path):
+    code = "def f():\n\treturn 1"
+    for content in (f'prompt\tanswer\n"{code}"\tx\n', f'answer\tprompt\nx\t"{code}"\n'):
+        assert rows_of(tmp_path, "code.tsv", content) == [{"prompt": code, "answer": "x"}]
 
 
 def test_the_digest_is_of_the_rows_and_not_of_the_file(tmp_path):
@@ -97,7 +164,7 @@ def test_the_digest_is_of_the_rows_and_not_of_the_file(tmp_path):
 @pytest.mark.parametrize(("prompts", "held_out"), [(1, [0]), (2, [1]), (1000, range(70, 130))])
 def test_a_tenth_is_held_out_with_all_its_copies(prompts, held_out):
     rows = [Row(prompt=f"Row{gap}{n}", answer="a") for n in range(prompts) for gap in (" ", "\n")]
-    data = Dataset.split(rows)
+    data = Source.store(rows).split()
     train, kept = ({row.prompt[4:] for row in side} for side in (data.train, data.held_out))
     assert len(kept) in held_out and len(train) + len(kept) == prompts
 
@@ -112,6 +179,8 @@ def test_a_tenth_is_held_out_with_all_its_copies(prompts, held_out):
         ("sat", "sums.jsonl", "leave out --data"),
         ("sat=0", None, "whole number"),
         ("sat,SAT", None, "each once"),
+        ("custom,custom", None, "a:custom,b:custom"),
+        ("a:custom,b:custom", "custom=sums.jsonl", "only a, b"),
         ("gsm8k,mbpp", "sums.jsonl", "gsm8k=FILE,mbpp=FILE"),
         ("gsm8k", "mbpp=adders.jsonl", "only gsm8k"),
         ("grail.envs.sat:Sat", None, "unknown environment"),

@@ -7,9 +7,7 @@ import numpy as np
 import pytest
 
 from grail.cli.settings import LocalnetSettings
-from grail.envs import mix
 from grail.envs.gsm8k import Gsm8k
-from grail.envs.mix import read_mix
 from grail.envs.task import Task
 from grail.generate.evaluate import evaluate, pass_at_k
 from grail.generate.torch_engine import TorchEngine
@@ -72,12 +70,6 @@ def test_miners_get_the_training_rows_and_no_others(tiny, rows, tmp_path):
         Task.open(policy, folder)
     with pytest.raises(MalformedError, match="lacks the policy's data"):
         Task.open(policy, tiny)
-
-
-def test_data_that_a_checkpoint_cannot_hold_is_refused(rows, monkeypatch):
-    monkeypatch.setattr(mix, "MAX_PUBLISHED_BYTES", 100)
-    with pytest.raises(ConfigError, match="use fewer"):
-        read_mix("gsm8k", str(rows)).files()
 
 
 def test_each_window_is_judged_under_its_own_policy(tmp_path, provers):

@@ -1,232 +1,399 @@
-"""Reads a table as people save one: JSON lines, a JSON array, CSV or Parquet, gzipped or not."""
+"""Reads a table as people save one: JSON lines, a JSON array, CSV or Parquet, gzipped or not.
 
+A file is streamed, so memory holds a few rows of it at a time.
+"""
+
+import ast
 import codecs
 import csv
 import gzip
 import io
 import json
-import math
 import re
+import warnings
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import lru_cache, partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from grail.envs.data.columns import Columns, Fields, Numeral, Pairs, as_object, plain_name
+from grail.envs.data.rows import MAX_ROW_BYTES, MAX_ROWS
 from grail.protocol.errors import ConfigError
 
 SUFFIXES = (".csv", ".gz", ".json", ".jsonl", ".ndjson", ".parquet", ".tsv")
-MAX_FILE_BYTES = 256 << 20
-MAX_ROWS = 1_000_000
+MAX_FILE_BYTES = 4 << 30  # of all of a source's files, unpacked
 
+_BLOCK_BYTES = 1 << 20
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 20  # that may come before a CSV file's header
+_NAME_CHARS = 64  # a longer cell is no column's name
 _BLANK = re.compile(r"[\s\ufeff]*")
+_JSON = json.JSONDecoder(object_pairs_hook=Pairs, parse_int=Numeral, parse_float=Numeral)
+
+_File = io.BufferedReader | gzip.GzipFile
 
 
-@dataclass(frozen=True)
-class Columns:
-    """The columns that an environment reads from a table.
-
-    Each key is the name that `Fields` knows a column by, and each value lists the names that it
-    may have in a file, in lower case with `_` for spaces and hyphens. The first that the file has
-    is used. A file without a required column is refused, and other columns are ignored.
-    """
-
-    required: Mapping[str, Sequence[str]]
-    optional: Mapping[str, Sequence[str]] = field(default_factory=dict)
-
-    def locate(self, header: Sequence[str]) -> dict[str, int]:
-        """Return each column's index. Raises `ValueError` if one is missing or repeated."""
-        names = [re.sub(r"[\s-]+", "_", name.strip().lower()) for name in header]
-        places = {}
-        for column, aliases in {**self.required, **self.optional}.items():
-            if found := next((alias for alias in aliases if alias in names), None):
-                if names.count(found) > 1:
-                    raise ValueError(f"has {found!r} twice: remove one")
-                places[column] = names.index(found)
-            elif column in self.required:
-                seen = ", ".join(name[:30] for name in header[:8])
-                raise ValueError(f"has the fields [{seen}]: it needs {' or '.join(aliases)}")
-        return places
+def read_table(
+    path: Path, columns: Columns, unused: dict[str, None] | None = None
+) -> Iterator[Fields]:
+    """Yield the rows of a file that are not blank. The other columns' names go into `unused`."""
+    header = partial(_Header, path, columns, {} if unused is None else unused)
+    with _opened(path) as file:
+        if file.peek(4).startswith(b"PAR1"):
+            yield from _parquet_rows(file, header)
+            return
+        is_json, texts = _as_text(path, file)
+        yield from _json_rows(texts, header) if is_json else _csv_rows(texts, columns, header)
 
 
-@dataclass(frozen=True)
-class Fields:
-    """One row of a table, as `RowEnvironment.read_row` gets it.
-
-    `text` and `texts` read the same from every file format. They raise `ValueError` for a bad
-    value, which `read_row` lets through so that the operator is told where the row is.
-    """
-
-    where: str  # the file and the line, for messages
-    values: Mapping[str, Any]  # by the keys of `Columns`, as the file has them
-    decimal_commas: bool = False  # a spreadsheet that writes `;` between cells may write 1,5
-
-    def text(self, column: str, may_be_empty: bool = False) -> str:
-        """Return a value as text. It must not be blank or missing, unless `may_be_empty`."""
-        value = self.values.get(column)
-        if isinstance(value, float):
-            value = None if math.isnan(value) else repr(value).removesuffix(".0")
-        if isinstance(value, list | tuple | dict | bytes):
-            raise ValueError(f"its {column} is not text or a number")
-        text = (
-            str(value).lower() if isinstance(value, bool) else str("" if value is None else value)
-        )
-        if not (may_be_empty or text.strip()):
-            raise ValueError(f"its {column} is empty")
-        return text.replace("\r\n", "\n")
-
-    def texts(self, column: str) -> tuple[str, ...]:
-        """Return a list of texts, as JSON and Parquet can hold. A missing one is empty."""
-        values = self.values.get(column) or []
-        if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
-            raise ValueError(f"its {column} is not a list of texts")
-        return tuple(values)
+def require_within_limits(paths: Sequence[Path]) -> None:
+    """Refuse files that together hold too much, in a fraction of the time that reading takes."""
+    files, size, rows = [path for path in paths if path.is_file()], 0, 0  # a pipe is read once
+    for path in files:
+        with _opened(path) as file:
+            is_packed = isinstance(file, gzip.GzipFile)
+            size += sum(map(len, _blocks(file))) if is_packed else path.stat().st_size
+            if size > MAX_FILE_BYTES:
+                raise ValueError(f"brings the data to over {MAX_FILE_BYTES:,} bytes: use less")
+    if size <= MAX_ROWS and all(path.suffix != ".parquet" for path in files):
+        return
+    if sum(_count_rows(path, None) for path in files) > MAX_ROWS:
+        for path in files:
+            if (rows := rows + _count_rows(path, MAX_ROWS - rows + 1)) > MAX_ROWS:
+                raise ConfigError(f"{path} brings the data to over {MAX_ROWS:,} rows: use fewer")
 
 
-def read_table(path: Path, columns: Columns) -> Iterator[Fields]:
-    """Yield the rows of a file that are not blank."""
-    try:
-        content = _read_bytes(path)
-        if content.startswith(b"PAR1"):
-            rows = _parquet_rows(path, content, columns)
+def structured(value: Any) -> Any:
+    """Return the list or object that a cell spells in JSON or Python, or else the value itself."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return _JSON.decode(value)
+        unreadable = (ValueError, SyntaxError, TypeError, MemoryError, RecursionError)
+        with suppress(*unreadable), warnings.catch_warnings(action="error"):
+            return ast.literal_eval(value.strip())  # as pandas writes one
+    return value
+
+
+class _Header:
+    """Where a table has the columns, and how its cells become `Fields`."""
+
+    def __init__(
+        self, path: Path, columns: Columns, unused: dict[str, None], names: Sequence[str]
+    ) -> None:
+        self.names, self.places = names, columns.places(names)
+        self.required = [self.places[key][0] for key in columns.required]
+        self._path, self._unused = str(path), unused
+        self._used = {key: ".".join([names[at], *rest]) for key, (at, rest) in self.places.items()}
+        read = {at for at, _ in self.places.values()}
+        unused.update((name, None) for at, name in enumerate(names) if at not in read)
+
+    def fields(self, where: str, cells: Sequence[Any], decimal_commas: bool = False) -> Fields:
+        try:
+            values = {
+                key: _within(cells[at], rest) if rest else cells[at]
+                for key, (at, rest) in self.places.items()
+                if at < len(cells)
+            }
+        except ValueError as error:
+            raise ValueError(f"{where} {error}") from None
+        return Fields(f"{self._path} {where}", values, decimal_commas, self._used, self._unused)
+
+
+def _within(value: Any, path: Sequence[str]) -> Any:
+    for step in path:
+        if isinstance(value := structured(value), list):
+            value = value[int(step)] if step.isdecimal() and int(step) < len(value) else None
         else:
-            text = _decode(content)
-            rows = (_json_rows if _is_json(path, text) else _csv_rows)(path, text, columns)
-        yield from islice(rows, MAX_ROWS)
-        if next(rows, None):
-            raise ValueError(f"has over {MAX_ROWS:,} rows: use fewer")
+            value = (as_object(value) or {}).get(step)
+    return value
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[_File]:
+    """Open and unpack a file, and name it in whatever goes wrong while it is read."""
+    try:
+        with path.open("rb") as raw:
+            file: _File = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+            if file.peek(4).startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+                raise ValueError("is a workbook or an archive: save the table as CSV in UTF-8")
+            yield file
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise ConfigError(f"{path} cannot be read: {cause}") from None
     except ValueError as error:
         raise ConfigError(f"{path} {error}") from None
 
 
-def _read_bytes(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            is_packed = file.peek(2).startswith(b"\x1f\x8b")
-            content = (gzip.GzipFile(fileobj=file) if is_packed else file).read(MAX_FILE_BYTES + 1)
-    except (OSError, EOFError, zlib.error) as error:
-        raise ValueError(f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
-    if len(content) > MAX_FILE_BYTES:
-        raise ValueError(f"is over {MAX_FILE_BYTES:,} bytes: use fewer rows")
-    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise ValueError("is a workbook or an archive: save the table as CSV in UTF-8")
-    return content
+def _blocks(file: _File) -> Iterator[bytes]:
+    size = 0
+    while block := file.read(_BLOCK_BYTES):
+        if (size := size + len(block)) > MAX_FILE_BYTES:
+            raise ValueError(f"is over {MAX_FILE_BYTES:,} bytes: use fewer rows")
+        yield block
 
 
-def _decode(content: bytes) -> str:
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+def _texts(file: _File) -> Iterator[str]:
+    """Yield a file's text in pieces, with `\\n` at the end of each line."""
+    is_wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    line, held = 1, 0  # carriage returns, which a line feed may follow in the next piece
     try:
-        text = content.decode("utf-16" if is_wide else "utf-8-sig")
+        for piece in codecs.iterdecode(_blocks(file), "utf-16" if is_wide else "utf-8-sig"):
+            if "\0" in piece:
+                raise ValueError("is not UTF-8 text: save it as UTF-8")
+            piece = "\r" * held + piece
+            held = len(piece) - len(text := piece.rstrip("\r"))
+            if "\r" in text:
+                text = re.sub(r"\r+\n?", lambda m: "\n" * (1 if "\n" in m[0] else len(m[0])), text)
+            line += text.count("\n")
+            yield text
     except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
+        line += error.object.count(b"\n", 0, error.start)
         raise ValueError(f"line {line} is not UTF-8 text: save the file as UTF-8") from None
-    if "\0" in text:
-        raise ValueError("is not UTF-8 text: save it as UTF-8")
-    return re.sub(r"\r+\n?", lambda ends: "\n" * (1 if "\n" in ends[0] else len(ends[0])), text)
 
 
-def _is_json(path: Path, text: str) -> bool:
-    if path.suffix.lower() in (".csv", ".tsv"):
-        return False
-    return "json" in "".join(path.suffixes).lower() or text.lstrip().startswith(("{", "["))
+def _as_text(path: Path, file: _File) -> tuple[bool, Iterator[str]]:
+    """Return whether a file holds JSON, and its text."""
+    first = next(texts := _texts(file), "")
+    is_json = path.suffix.lower() not in (".csv", ".tsv") and (
+        "json" in "".join(path.suffixes).lower() or first.lstrip().startswith(("{", "["))
+    )
+    return is_json, chain([first], texts)
 
 
-class _Object(tuple[tuple[str, Any], ...]):
-    """A JSON object's pairs, so that a repeated key can be told."""
+def _count_rows(path: Path, enough: int | None) -> int:
+    """Count a file's rows up to `enough`. Without that, return a quick upper bound."""
+    with _opened(path) as file:
+        if file.peek(4).startswith(b"PAR1"):
+            with _parquet(file) as table:
+                return int(table.metadata.num_rows)
+        is_json, texts = _as_text(path, file)
+        texts = chain(["\n", first := next(texts)], texts)
+        if is_json and first.lstrip().startswith("{"):
+            return _count_lines(texts, "{")
+        if enough is None:
+            return sum(text.count("{" if is_json else "\n") for text in texts)
+        if is_json:
+            return sum(1 for _ in islice(_json_values(texts), enough))
+        head = list(islice(lines := _lines(texts), _TITLE_LINES))
+        delimiter = max(_DELIMITERS, key=lambda mark: sum(mark in line for line in head))
+        csv.field_size_limit(MAX_ROW_BYTES)
+        records = filter(any, csv.reader(chain(head, lines), delimiter=delimiter))
+        with suppress(csv.Error):  # reading names its line
+            return sum(1 for _ in islice(records, 1, enough + 1))
+        return 0
 
 
-def _json_rows(path: Path, text: str, columns: Columns) -> Iterator[Fields]:
-    for where, value in _json_values(text):
-        if not isinstance(value, _Object):
+def _count_lines(texts: Iterable[str], start: str) -> int:
+    count, last = 0, ""
+    for text in filter(None, texts):
+        count += text.count("\n" + start) + (last + text[0] == "\n" + start)
+        last = text[-1]
+    return count
+
+
+def _json_rows(texts: Iterator[str], header_of: "partial[_Header]") -> Iterator[Fields]:
+    known = lru_cache(64)(header_of)
+    for where, value in _json_values(texts):
+        if not isinstance(value, Pairs):
             raise ValueError(f"{where} is not a JSON object: write one for each row")
         try:
-            places = columns.locate([key for key, _ in value])
+            header = known(tuple([name for name, _ in value]))
         except ValueError as error:
             raise ValueError(f"{where} {error}") from None
-        yield Fields(f"{path} {where}", {name: value[at][1] for name, at in places.items()})
+        yield header.fields(where, [cell for _, cell in value])
 
 
-def _json_values(text: str) -> Iterator[tuple[str, Any]]:
-    # Numbers stay as they were written.
-    decoder = json.JSONDecoder(object_pairs_hook=_Object, parse_int=str, parse_float=str)
-    line, previous, end = 1, 0, 0
-    while (blank := _BLANK.match(text, end)) and (start := blank.end()) < len(text):
-        line, previous = line + text.count("\n", previous, start), start
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            raise ValueError(f"line {error.lineno} is not JSON ({error.msg}): correct it") from None
-        except RecursionError:
-            raise ValueError(f"line {line} is nested too deeply: flatten it") from None
-        if isinstance(value, list):
-            yield from ((f"item {number}", item) for number, item in enumerate(value, start=1))
-        else:
-            yield f"line {line}", value
+def _json_values(texts: Iterator[str]) -> Iterator[tuple[str, Any]]:
+    """Yield the values of a file, and the items of those that are arrays."""
+    stream = _JsonStream(texts)
+    while mark := stream.peek():
+        if mark != "[":
+            yield f"line {stream.line}", stream.value()
+            continue
+        stream.skip()
+        number = 0
+        while stream.peek() != "]":
+            if (number := number + 1) > 1:
+                if stream.peek() != ",":
+                    raise ValueError(f"line {stream.line} is not JSON (no `,` or `]`): correct it")
+                stream.skip()
+                stream.peek()
+            yield f"line {stream.line} (item {number})", stream.value()
+        stream.skip()
 
 
-def _csv_rows(path: Path, text: str, columns: Columns) -> Iterator[Fields]:
-    if not text.strip():
+class _JsonStream:
+    """Text from which the library decodes one value at a time."""
+
+    def __init__(self, texts: Iterator[str]) -> None:
+        self._texts, self._text, self._at = texts, "", 0
+        self.line = 1
+
+    def peek(self) -> str:
+        """Pass over blanks, and return the next character, or none at the end."""
+        while True:
+            blank = _BLANK.match(self._text, self._at)
+            self._move(blank.end() if blank else self._at)
+            if self._at < len(self._text) or not self._read_on():
+                return self._text[self._at : self._at + 1]
+
+    def skip(self) -> None:
+        self._at += 1
+
+    def value(self) -> Any:
+        while True:
+            try:
+                value, end = _JSON.raw_decode(self._text, self._at)
+            except RecursionError:
+                raise ValueError(f"line {self.line} is nested too deeply: flatten it") from None
+            except json.JSONDecodeError as error:
+                line = self.line + self._text.count("\n", self._at, error.pos)
+                # No token goes on past the end of its line, so a fault before one is final.
+                if self._text.find("\n", error.pos) >= 0 or not self._read_on():
+                    remedy = "double each backslash" if "escape" in error.msg else "correct it"
+                    raise ValueError(f"line {line} is not JSON ({error.msg}): {remedy}") from None
+            else:
+                self._move(end)
+                return value
+
+    def _move(self, to: int) -> None:
+        self.line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _read_on(self) -> bool:
+        rest = self._text[self._at :]
+        if len(rest) > MAX_ROW_BYTES:
+            raise ValueError(f"line {self.line} is not JSON, or is over {MAX_ROW_BYTES:,} bytes")
+        more = list(islice(self._texts, 1 + len(rest) // _BLOCK_BYTES))
+        self._text, self._at = rest + "".join(more), 0
+        return bool(more)
+
+
+def _lines(texts: Iterable[str]) -> Iterator[str]:
+    rest = ""
+    for text in texts:
+        *whole, rest = (rest + text).split("\n")
+        if len(rest) > MAX_ROW_BYTES:
+            raise ValueError(f"has a line of over {MAX_ROW_BYTES:,} bytes: shorten it")
+        # Each of several joined files may begin with a byte order mark.
+        yield from [line.removeprefix("\ufeff") + "\n" for line in whole]
+    if rest:
+        yield rest
+
+
+def _csv_rows(
+    texts: Iterator[str], columns: Columns, header_of: "partial[_Header]"
+) -> Iterator[Fields]:
+    head = list(islice(lines := _lines(texts), _TITLE_LINES))
+    if not "".join(head).strip():
         return
-    lines = io.StringIO(text).readlines()
-    skipped, delimiter, header = _csv_header(lines, columns)
-    places = columns.locate(header)
-    csv.field_size_limit(MAX_FILE_BYTES)
-    reader = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = skipped + 1
+    line, delimiter, names = _csv_header(head, columns)
+    header, record = header_of(names), list[str]()
+    aliases = {name for each in columns.required.values() for name in each}
+
+    def remembered() -> Iterator[str]:
+        for text in chain(head[line:], lines):
+            record.append(text)
+            yield text
+
+    csv.field_size_limit(MAX_ROW_BYTES)
+    reader = csv.reader(remembered(), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells[len(header) :]):
+            where = f"line {line + 1}"
+            if len(record) > 1 and _swallows_rows(record, delimiter, header):
                 raise ValueError(
-                    f"line {line} has more cells than the header: "
+                    f"{where} opens a quote that takes in the rows up to line "
+                    f'{line + len(record)}: put that cell in quotes, and write its own as ""'
+                )
+            line += len(record)
+            record.clear()
+            has_name = any(len(c) <= _NAME_CHARS and plain_name(c) in aliases for c in cells)
+            if has_name and _is_header(where, cells, header, columns):
+                header = header_of(_trimmed(cells))
+            elif any(cell.strip() for cell in cells[len(header.names) :]):
+                raise ValueError(
+                    f"{where} has more cells than the header: "
                     f"put quotes around text that holds {delimiter!r}"
                 )
-            if any(cell.strip() for cell in cells) and cells != header:
-                values = {name: cells[at] for name, at in places.items() if at < len(cells)}
-                yield Fields(f"{path} line {line}", values, decimal_commas=delimiter == ";")
-            line = skipped + reader.line_num + 1
+            elif any(cell.strip() for cell in cells):
+                yield header.fields(where, cells, decimal_commas=delimiter == ";")
     except csv.Error as error:
-        raise ValueError(f"line {line} is not CSV ({error}): check its quotes") from None
+        raise ValueError(f"line {line + 1} is not CSV ({error}): check its quotes") from None
+
+
+def _swallows_rows(record: Sequence[str], delimiter: str, header: _Header) -> bool:
+    """Tabs are often written with no quoting: then a record's first and last lines are rows."""
+    needed = [at for at, _ in header.places.values()]
+    ends = (record[0].split(delimiter), record[-1].split(delimiter))
+    return delimiter in "\t|" and all(
+        len(cells) > max(1, *needed) and cells[0].strip() for cells in ends
+    )
+
+
+def _is_header(where: str, cells: list[str], header: _Header, columns: Columns) -> bool:
+    """Return whether a row is the header of a second file, whose columns may be in any order."""
+    try:
+        located = set(columns.locate(cells).values())
+    except ValueError:
+        return False
+    known = {"", *map(plain_name, header.names)}
+    if all(at in located or plain_name(cell) in known for at, cell in enumerate(cells)):
+        return True
+    if len(located) > 1 and all(re.fullmatch(r"\s*[\w.-]*( \w+)?\s*", cell) for cell in cells):
+        raise ValueError(f"{where} looks like a second header: pass the files one by one")
+    return False
 
 
 def _csv_header(lines: Sequence[str], columns: Columns) -> tuple[int, str, list[str]]:
     """Return how many lines to skip, the delimiter, and the header's cells."""
-    candidates = [
-        (number, delimiter, _cells(line, delimiter))
-        for number, line in enumerate(lines[:_TITLE_LINES], start=1)
-        for delimiter in _DELIMITERS
-    ]
-    for candidate in candidates:
+
+    def rank(candidate: tuple[int, str, list[str]]) -> tuple[bool, bool, int]:
+        number, _, cells = candidate
         try:
-            columns.locate(candidate[2])
+            columns.locate(cells)
         except ValueError:
-            continue
-        return candidate
-    return max(candidates, key=lambda each: (len(each[2]) > 1, -each[0]))
+            return False, len(cells) > 1, -number
+        return True, len(cells) > 1, -number  # a title may be just "Question"
+
+    candidates = (
+        (number, mark, _trimmed(cells))
+        for number, line in enumerate(lines, start=1)
+        for mark in _DELIMITERS
+        for cells in csv.reader([line[:10_000]], delimiter=mark, skipinitialspace=True)
+    )
+    return max(candidates, key=rank)
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
+def _trimmed(cells: list[str]) -> list[str]:
     while cells and not cells[-1].strip():
         cells.pop()
     return cells
 
 
-def _parquet_rows(path: Path, content: bytes, columns: Columns) -> Iterator[Fields]:
+@contextmanager
+def _parquet(file: _File) -> Iterator[Any]:
     import pyarrow
     import pyarrow.parquet
 
+    is_plain = isinstance(file, io.BufferedReader) and file.seekable()
+    source = file if is_plain else pyarrow.BufferReader(b"".join(_blocks(file)))
     try:
-        file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content))
-        header = file.schema_arrow.names
-        names = {name: header[at] for name, at in columns.locate(header).items()}
-        batches = file.iter_batches(batch_size=64, columns=sorted(set(names.values())))
-        for number, row in enumerate(_unpacked(batches), start=1):
-            yield Fields(f"{path} row {number}", {name: row[key] for name, key in names.items()})
+        yield pyarrow.parquet.ParquetFile(source, buffer_size=_BLOCK_BYTES, pre_buffer=False)
     except (pyarrow.ArrowException, OSError) as error:
         raise ValueError(f"is not valid Parquet: {str(error)[:200]}") from None
+
+
+def _parquet_rows(file: _File, header_of: "partial[_Header]") -> Iterator[Fields]:
+    with _parquet(file) as table:
+        header = header_of(names := table.schema_arrow.names)
+        read = sorted({names[at] for at, _ in header.places.values()})
+        batches = table.iter_batches(batch_size=256, columns=read, use_threads=False)
+        for number, row in enumerate(_unpacked(batches), start=1):
+            yield header.fields(f"row {number}", [row.get(name) for name in names])
 
 
 def _unpacked(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
