@@ -41,6 +41,7 @@ def minio(tmp_path_factory):
 def live(tmp_path, minio, monkeypatch, caplog):
     """A chain, a store and relays on loopback. No secret may reach the log, however verbose."""
     monkeypatch.setenv("BITTENSOR_RUNTIME_CACHE_DIR", str(tmp_path / "sdk"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.setenv("NO_PROXY", "*")
     caplog.set_level(logging.DEBUG, "grail")
     with closing(LiveWorld(tmp_path, minio)) as world:

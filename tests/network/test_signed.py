@@ -10,7 +10,7 @@ from grail.network.wallet import is_signed_by, load_hotkey, write_hotkey
 from grail.protocol.errors import ConfigError, MalformedError, UnknownRevisionError
 from grail.protocol.hashing import tagged_hash
 from grail.reports import Report
-from grail.submissions.format import SubmissionManifest
+from grail.submissions.proved import ProvedManifest
 
 
 class Note(Document):
@@ -82,7 +82,7 @@ def test_signed_bodies_that_we_cannot_read(alice, body, error):
         Note.open(data, alice.address, 30)
 
 
-@pytest.mark.parametrize("other", [Memo, CheckpointManifest, SubmissionManifest, Report])
+@pytest.mark.parametrize("other", [Memo, CheckpointManifest, ProvedManifest, Report])
 def test_a_kind_that_gains_a_format_leaves_the_others_refusing_it(alice, other):
     class LaterNote(Note):
         format: Literal[1, 2] = 2

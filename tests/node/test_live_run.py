@@ -5,16 +5,18 @@ import math
 import re
 import signal
 import time
+from collections import Counter
 from contextlib import closing
+from statistics import mean, median
 
 import pytest
 
 from grail.protocol.commitment import Seal, SealKind
 from grail.protocol.constants import LOCAL
-from grail.submissions.format import MANIFEST_FILE, submission_prefix
+from grail.submissions.manifest import MANIFEST_FILE, submission_prefix
 from tests.support.commands import grail
 from tests.support.live import node, s3
-from tests.support.live.run import Run
+from tests.support.live.run import BLOCK_SECONDS, SECOND, Run
 from tests.support.live.world import LiveWorld
 
 pytestmark = pytest.mark.serial
@@ -26,7 +28,8 @@ KEYS = ("access_key_id", "secret_access_key")
 @pytest.fixture(scope="module")
 def run(tmp_path_factory, minio, tiny):
     folder = tmp_path_factory.mktemp("live")
-    with pytest.MonkeyPatch.context() as patch, closing(LiveWorld(folder, minio)) as live:
+    world = LiveWorld(folder, minio, BLOCK_SECONDS)
+    with pytest.MonkeyPatch.context() as patch, closing(world) as live:
         patch.setenv("BITTENSOR_RUNTIME_CACHE_DIR", str(folder / "sdk"))
         patch.setenv("NO_PROXY", "*")
         with closing(Run(live, tiny)) as running:
@@ -36,6 +39,37 @@ def run(tmp_path_factory, minio, tiny):
 
 def current_window(run):
     return LOCAL.window_at(run.live.chain.head)
+
+
+def test_behind_a_limiter_three_windows_lose_nothing(run):
+    """With GRAIL_TEST_BLOCK_SECONDS=12 and -s, this runs in real time and prints its figures."""
+    server, first = run.live.node, run.sealed()[0]
+    run.until("the middle of a window", lambda: 8 <= run.live.chain.head % 30 < 15)
+    server.limiter.closed_until = time.monotonic() + 45 * SECOND
+    server.go_down(None)
+
+    run.until("three seals", lambda: len(run.sealed()) >= 3)
+    windows = run.paid_through(run.sealed()[2])
+    run.until("the trainer", lambda: max([0, *run.windows("trainer", "collected")]) >= windows[-1])
+    minutes = range(first // 5, run.live.chain.head // 5)  # of 5 blocks
+    figures = {"windows": windows, "early_dials": len(server.early_dials())}
+    for name in run.processes:
+        own = [seen for seen in server.seen if seen.client == name]
+        counts = Counter(seen.block // 5 for seen in own)
+        figures[name] = {
+            "idle_requests_a_minute": median(counts[minute] for minute in minutes),
+            "mean_requests_a_minute": round(mean(counts[minute] for minute in minutes), 1),
+            "dials": sum(seen.method == "dial" for seen in own),
+            "refused": sum(bool(seen.retry_after) for seen in own),
+        }
+    print(json.dumps(figures))
+
+    assert all(figures[name]["idle_requests_a_minute"] < 15 for name in run.processes)
+    assert any(seen.method == "dial" and seen.retry_after for seen in server.seen)
+    assert not server.early_dials()
+    if SECOND == 1:  # a busy machine can miss a window of 7 s
+        assert windows == [first, first + 30, first + 60]
+        assert set(windows) <= set(run.windows("trainer", "collected"))
 
 
 def test_windows_end_with_weights_on_chain_and_a_new_checkpoint_in_use(run):
@@ -59,7 +93,7 @@ def test_faults_of_all_three_servers_lose_nothing_that_was_sealed(run):
     for subnet in bad.values():
         subnet.commit(None)  # the first proves its keys, which a deadline leaves no time for
     live.node.faults += [
-        node.Fault("state_getKeysPaged", "silent", "validator"),
+        node.Fault("state_queryStorageAt", "silent", "validator"),
         node.Fault("chain_getFinalizedHead", "drop", "miner"),
         node.Fault(node.SUBMIT, "silent", "miner", lands_after=0),
         node.Fault(node.SUBMIT, "silent", "validator"),

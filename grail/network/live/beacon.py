@@ -12,7 +12,7 @@ import httpx2
 from py_arkworks_bls12381 import GT, G1Point, G2Point
 from pydantic import BaseModel
 
-from grail.network.live.rpc import host_of
+from grail.network.live.client import host_of
 from grail.protocol.errors import ConfigError, MalformedError, OutageError
 from grail.protocol.schema import parse_json
 from grail.protocol.seeds import BEACON_CHAIN, BEACON_KEY

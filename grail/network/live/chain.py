@@ -1,10 +1,10 @@
 """`Chain` on Bittensor. A write's outcome is always known: it has landed, or it never will."""
 
 import logging
-import math
 import threading
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -17,12 +17,12 @@ from grail.network.chain import (
     RateLimitedError,
     require_valid_weights,
 )
-from grail.network.live.rpc import Connection, NoAnswerError, Operation
+from grail.network.live.backoff import ThrottledError
+from grail.network.live.rpc import Connection, NoAnswerError, Operation, urgently
 from grail.network.wallet import Hotkey
 from grail.protocol.errors import ConfigError, OutageError, ProtocolViolationError
 
-_POLLS_PER_BLOCK = 12
-_MIN_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.05  # of the subscribed heads, which is no request
 _PATIENCE_TIMEOUTS = 10  # how long `wait_for` bears a node that is silent or stuck
 _CACHED_BLOCKS = 16
 _SUBTENSOR = bt.storage.SubtensorModule
@@ -54,6 +54,17 @@ class RefusedError(OutageError):
         self.name, self.code = cause.name, cause.code
 
 
+@dataclass(frozen=True)
+class SubnetLimits:
+    """The settings of a subnet that decide whether grail can run on it."""
+
+    tempo: int  # blocks in an epoch
+    commitment_bytes: int  # that a hotkey may write in an epoch
+    min_weights: int
+    max_weight: int  # of 65,535
+    max_uids: int
+
+
 class LiveChain:
     """One subnet on a live node. Threads may share it, and each request calls `on_use`."""
 
@@ -62,15 +73,19 @@ class LiveChain:
     ) -> None:
         self._connection, self._netuid, self._hotkey = connection, netuid, hotkey
         self._on_use = on_use
-        self.block_seconds = 12.0  # until the chain has said
-        self._heights, self._heights_read = (0, 0), -math.inf
+        self._heights = (0, 0)
         self._heights_lock, self._write_lock = threading.Lock(), threading.Lock()
         self._final_block = lru_cache(_CACHED_BLOCKS)(self._block)
         self._final_metagraph = lru_cache(_CACHED_BLOCKS)(self._metagraph)
         self._final_commitments = lru_cache(_CACHED_BLOCKS)(self._commitments)
+        self._final_commitment = lru_cache(_CACHED_BLOCKS)(self._commitment)
+
+    @property
+    def block_seconds(self) -> float:
+        return self._connection.block_seconds
 
     def identity(self) -> str:
-        genesis = self._read("read the genesis hash", lambda client: client._block_hash(0))
+        genesis = self._read("read the genesis hash", lambda client: client.transport.block_hash(0))
         return f"{str(genesis).removeprefix('0x')}/{self._netuid}"
 
     def head(self) -> int:
@@ -88,7 +103,7 @@ class LiveChain:
             try:
                 if self._is_final(number) or self.finalized() >= number:
                     return self._final_block(number)
-            except NoAnswerError as error:
+            except (NoAnswerError, ThrottledError) as error:
                 if time.monotonic() - answered > patience:
                     raise
                 log.warning("%s; still waiting for block %d", error, number)
@@ -101,11 +116,21 @@ class LiveChain:
                 log.warning("the node is stuck at finalized block %d: dialling again", height)
                 self._connection.close()
                 moved = answered
-            time.sleep(self._poll_seconds)
+            time.sleep(_POLL_SECONDS)
 
     def timestamp(self) -> float:
         """Return the Unix time of the newest block."""
         return float(self._query(bt.storage.Timestamp.Now)) / 1000
+
+    def limits(self) -> SubnetLimits:
+        """Return the subnet's present settings."""
+        return SubnetLimits(
+            tempo=self._setting(_SUBTENSOR.Tempo),
+            commitment_bytes=self._query(bt.storage.Commitments.MaxSpace),
+            min_weights=self._setting(_SUBTENSOR.MinAllowedWeights),
+            max_weight=self._setting(_SUBTENSOR.MaxWeightsLimit),
+            max_uids=self._setting(_SUBTENSOR.MaxAllowedUids),
+        )
 
     def metagraph(self, block: int) -> Metagraph:
         return self._final_metagraph(block) if self._is_final(block) else self._metagraph(block)
@@ -115,10 +140,8 @@ class LiveChain:
         return dict(read(block))
 
     def commitment(self, hotkey: str, block: int) -> bytes | None:
-        keys = [self._netuid, hotkey]
-        return from_record(
-            self._read("read a commitment", lambda c: c.query(_COMMITMENTS, keys, block=block))
-        )
+        read = self._final_commitment if self._is_final(block) else self._commitment
+        return read(hotkey, block)
 
     def own_commitment(self) -> bytes | None:
         return from_record(self._query(_COMMITMENTS, self._netuid, self._hotkey.address))
@@ -133,7 +156,7 @@ class LiveChain:
             record = self._query(_COMMITMENTS, self._netuid, self._hotkey.address)
             return int(record["block"]) if from_record(record) == data else None
 
-        with self._write_lock:
+        with self._write_lock, urgently():  # a seal has a deadline
             self._own_uid()
             try:
                 # Writes come out of a budget of bytes per epoch, so none is spent on a repeat.
@@ -185,34 +208,22 @@ class LiveChain:
         """Hang up on the node."""
         self._connection.close()
 
-    @property
-    def _poll_seconds(self) -> float:
-        return max(_MIN_POLL_SECONDS, self.block_seconds / _POLLS_PER_BLOCK)
-
     def _is_final(self, block: int) -> bool:
         return block <= self._heights[1]
 
     def _recent_heights(self) -> tuple[int, int]:
-        async def read(client: bt.Client) -> tuple[int, int]:
-            self.block_seconds = await client.block_time()
-            finalized = await client.finalized_block()
-            return await client.block(), finalized
-
         self._on_use()
+        return self._advance(*self._connection.heights())
+
+    def _advance(self, head: int, finalized: int = 0) -> tuple[int, int]:
+        """Never go back: another endpoint may be a little behind the last one."""
         with self._heights_lock:
-            if time.monotonic() - self._heights_read >= self._poll_seconds:
-                head, finalized = self._read("read the head", read)
-                # Another endpoint may be a little behind the last one.
-                self._heights = max(head, self._heights[0]), max(finalized, self._heights[1])
-                self._heights_read = time.monotonic()
+            finalized = max(finalized, self._heights[1])
+            self._heights = max(head, finalized, self._heights[0]), finalized
             return self._heights
 
     def _block(self, number: int) -> Block:
-        info = self._read(f"read block {number}", lambda client: client.block_info(number))
-        if info is None or info.hash is None:
-            raise OutageError(f"the node does not have block {number}")
-        block_hash = bytes.fromhex(info.hash.removeprefix("0x"))
-        return Block(number, block_hash, int(info.timestamp.timestamp()))
+        return Block(number, *self._read(f"read block {number}", lambda c: c.stamp(number)))
 
     def _metagraph(self, block: int) -> Metagraph:
         # With commitments, the SDK would fail on any hotkey's record that it cannot decode.
@@ -226,12 +237,21 @@ class LiveChain:
         return Metagraph({neuron.hotkey: neuron for neuron in neurons}, graph.owner_hotkey)
 
     def _commitments(self, block: int) -> dict[str, bytes]:
-        rows = self._read(
+        # By key: a scan takes pages of 100, and meets every hotkey that was ever registered.
+        hotkeys = list(self.metagraph(block).neurons)
+        keys = [[self._netuid, hotkey] for hotkey in hotkeys]
+        records = self._read(
             f"read the commitments of block {block}",
-            lambda client: client.query_map(_COMMITMENTS, [self._netuid], block=block),
+            lambda client: client.query_batch(_COMMITMENTS, keys, block=block),
         )
-        known = self.metagraph(block).neurons
-        return {h: data for h, record in rows if h in known and (data := from_record(record))}
+        found = zip(hotkeys, map(from_record, records), strict=True)
+        return {hotkey: data for hotkey, data in found if data}
+
+    def _commitment(self, hotkey: str, block: int) -> bytes | None:
+        keys = [self._netuid, hotkey]
+        return from_record(
+            self._read("read a commitment", lambda c: c.query(_COMMITMENTS, keys, block=block))
+        )
 
     def _own_uid(self) -> int:
         uid = self._query(_SUBTENSOR.Uids, self._netuid, self._hotkey.address)
@@ -243,7 +263,8 @@ class LiveChain:
         """Return our UID, or refuse weights that commit-reveal would take and silently drop."""
         address = self._hotkey.address
         uid = self._own_uid()
-        if not any(self._setting(_SUBTENSOR.ValidatorPermit)[uid : uid + 1]):
+        has_permit = any(self._setting(_SUBTENSOR.ValidatorPermit)[uid : uid + 1])
+        if not has_permit and self.metagraph(self.head()).owner_hotkey != address:
             raise ConfigError(f"hotkey {address} has no validator permit: add stake to it")
         if version_key < (least := self._setting(_SUBTENSOR.WeightsVersionKey)):
             raise ConfigError(
@@ -288,7 +309,9 @@ class LiveChain:
                 log.warning("%s; checking whether it landed", error)
             else:
                 if result.success and result.extrinsic_id:
-                    return int(result.extrinsic_id.partition("-")[0])
+                    included = int(result.extrinsic_id.partition("-")[0])
+                    self._advance(included)  # its header may still be on its way
+                    return included
                 # A repeat is refused precisely when the first one got through.
                 cause = result.error
                 if cause and (result.block_hash or (is_first and cause.name not in _UNCLEAR)):

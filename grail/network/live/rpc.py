@@ -3,23 +3,29 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import Future
-from contextlib import suppress
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 from urllib.parse import urlsplit
 
 import bittensor as bt
 from bittensor import settings as sdk
 
+from grail.network.live.backoff import BackOff, ThrottledError
+from grail.network.live.client import IS_URGENT, Client, host_of
 from grail.protocol.errors import OutageError
 from grail.runtime.threads import in_background
 
 _CLOSE_SECONDS = 2
+_CHECK_SECONDS = 0.1
+_REFUSED_TIMEOUTS = 4  # how long a call waits for an endpoint that refuses it
+_PAUSES_PER_TIMEOUT = 15  # so by default the first pause is 1 s, if the endpoint names none
 _PRUNED = "the node has pruned that block: set BT_ARCHIVE_ENDPOINTS to an archive node"
 
 _Result = TypeVar("_Result")
-Operation = Callable[[bt.Client], Awaitable[_Result]]
+Operation = Callable[[Client], Awaitable[_Result]]
 
 log = logging.getLogger(__name__)
 
@@ -34,19 +40,29 @@ def public_endpoints(network: str) -> tuple[list[str], list[str]]:
     return nodes, sdk.default_archive_endpoints(network)
 
 
-def host_of(url: str) -> str:
-    """Return a URL's host, for messages. Providers put API keys in the rest of it."""
-    return urlsplit(url).netloc.rpartition("@")[2]
+def is_public(url: str) -> bool:
+    """Return whether a URL is of a node that everybody shares."""
+    known = [public_endpoints(network) for network in sdk.NETWORKS if network != "local"]
+    hosts = {urlsplit(public).hostname for nodes, archives in known for public in nodes + archives}
+    return urlsplit(url).hostname in hosts
+
+
+@contextmanager
+def urgently() -> Iterator[None]:
+    """Let this thread's requests go before all others after a refusal."""
+    token = IS_URGENT.set(True)
+    try:
+        yield
+    finally:
+        IS_URGENT.reset(token)
 
 
 class _Session:
     """One client on an event loop of its own, so that closing it leaves no task behind."""
 
-    def __init__(self, url: str, archives: Sequence[str]) -> None:
-        self.url = url
-        self._substrate = bt.RpcSubstrate(url, archive_endpoints=list(archives))
-        self._client = bt.Client(url, substrate=self._substrate)
-        self._connecting, self._closing = asyncio.Lock(), asyncio.Event()
+    def __init__(self, url: str, archives: Sequence[str], back_off: BackOff) -> None:
+        self.url, self.client = url, Client(url, archives, back_off)
+        self._closing = asyncio.Event()
         self._loop = asyncio.new_event_loop()
         # The SDK leaves failed futures behind, whose errors our callers have had already.
         self._loop.set_exception_handler(lambda _, context: log.debug(context["message"]))
@@ -56,9 +72,8 @@ class _Session:
         """Start an operation on the loop, connecting first if need be."""
 
         async def run() -> _Result:
-            async with self._connecting:
-                await self._substrate.connect()
-            return await operation(self._client)
+            await self.client.transport.connect()
+            return await operation(self.client)
 
         return asyncio.run_coroutine_threadsafe(run(), self._loop)
 
@@ -70,14 +85,17 @@ class _Session:
         async def until_closed() -> None:
             await self._closing.wait()
             with suppress(TimeoutError, OSError, bt.BittensorError):
-                await asyncio.wait_for(self._substrate.close(), _CLOSE_SECONDS)
+                await asyncio.wait_for(self.client.close(), _CLOSE_SECONDS)
 
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(until_closed())
 
 
 class Connection:
-    """A connection to one of several nodes. After no answer, the next call dials the next."""
+    """A connection to one of several nodes. After no answer, the next call dials the next.
+
+    A refusal is an answer: the socket stays, and all calls wait for as long as the node asks.
+    """
 
     def __init__(self, endpoints: Sequence[str], archives: Sequence[str], timeout: float) -> None:
         self.timeout = timeout
@@ -85,6 +103,23 @@ class Connection:
         self._lock = threading.Lock()
         self._session: _Session | None = None
         self._failures = 0
+        self._back_off = BackOff(timeout / _PAUSES_PER_TIMEOUT)
+        self.block_seconds = 12.0  # until the chain has said
+
+    def heights(self) -> tuple[int, int]:
+        """Return the newest and the newest finalized block. While they move, that is no request."""
+
+        async def follow(client: Client) -> tuple[int, int]:
+            self.block_seconds = await client.block_time()
+            silence = self.block_seconds + self.timeout
+            finalized = await client.final.follow(silence)
+            return await client.head.follow(silence), finalized
+
+        if session := self._session:
+            head, final = session.client.head, session.client.final
+            if all(heads.is_live(self.block_seconds + self.timeout) for heads in (head, final)):
+                return head.number, final.number
+        return self.read("read the head", follow)
 
     def read(self, what: str, operation: Operation[_Result]) -> _Result:
         """Run an operation that is safe to repeat, and once more if it gets no answer."""
@@ -95,13 +130,21 @@ class Connection:
         return self.call(what, operation, self.timeout)
 
     def call(self, what: str, operation: Operation[_Result], seconds: float) -> _Result:
-        """Run an operation once, within `seconds`. `what` completes "cannot ..." in errors."""
+        """Run an operation once. `what` completes "cannot ..." in errors.
+
+        It has `seconds`, which count from the end of the back-off.
+        """
         with self._lock:
             url = self._endpoints[self._failures % len(self._endpoints)]
-            session = self._session = self._session or _Session(url, self._archives)
+            session = self._session or _Session(url, self._archives, self._back_off)
+            self._session = session
             future = session.start(operation)
         try:
-            return future.result(seconds)
+            return self._await(what, future, seconds)
+        except ThrottledError:
+            raise
+        except bt.RpcPolicyError:
+            raise self._back_off.error(what) from None
         except bt.ChainError as error:
             why = self._explain(error)
             # The SDK gives this type to a failed handshake too, but then with no code.
@@ -118,6 +161,17 @@ class Connection:
         """Hang up. A later call dials the next endpoint."""
         if session := self._session:
             self._discard(session)
+
+    def _await(self, what: str, future: Future[_Result], seconds: float) -> _Result:
+        started = time.monotonic()
+        while not wait([future], _CHECK_SECONDS).done and not future.cancelled():
+            resumed = max(started, self._back_off.reads_resume)
+            if resumed - started > _REFUSED_TIMEOUTS * self.timeout:
+                future.cancel()
+                raise self._back_off.error(what)
+            if time.monotonic() - resumed > seconds:
+                raise TimeoutError
+        return future.result()
 
     def _discard(self, session: _Session) -> None:
         with self._lock:

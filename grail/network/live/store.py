@@ -79,6 +79,13 @@ class Service:
         return f"https://{account}.{host.partition('.')[2]}"
 
 
+def jurisdiction_of(endpoint: str) -> str | None:
+    """Return the jurisdiction, such as `eu`, of an R2 endpoint that has one."""
+    host = urlsplit(endpoint).hostname or ""
+    labels = host.removesuffix(_R2_DOMAIN).split(".")
+    return labels[1] if host.endswith(_R2_DOMAIN) and len(labels) > 1 else None
+
+
 class S3Client:
     """Sends requests, with deadlines and retries, to an account's bucket with one pair of keys."""
 
@@ -313,7 +320,7 @@ class S3Store(S3Bucket):
         except OutageError as error:
             raise ConfigError(
                 f"cannot write to bucket {public.account} ({error}): create a bucket of that "
-                f"name, and check {_WRITE_KEYS}"
+                f"name with no jurisdiction, and check {_WRITE_KEYS}"
             ) from None
         try:
             self._require_read_only(reader, key, content)

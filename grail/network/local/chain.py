@@ -173,7 +173,7 @@ class LocalChain:
         return int(block)
 
     def set_weights(self, weights: Mapping[int, float], version_key: int) -> int:
-        if not self._own_neuron().validator_permit:
+        if not self._own_neuron().validator_permit and self._hotkey != self._ledger.owner:
             raise ConfigError(f"hotkey {self._hotkey} has no validator permit: add stake to it")
         require_valid_weights(weights)
         largest = max(weights.values())

@@ -3,19 +3,23 @@
 import itertools
 import json
 import logging
+import math
 import socket
 import threading
+import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.server import serve
 
-from tests.support.live.runtime import SPEC_VERSION, metadata
+from tests.support.live.runtime import SPEC_VERSION, metadata_with
 from tests.support.live.subtensor import FIRST_BLOCK, NETUID, PoolError, block_hash
 
 SUBMIT = "author_submitAndWatchExtrinsic"
+_SUBSCRIBE = ("chain_subscribeNewHeads", "chain_subscribeFinalizedHeads")
 _QUIET = logging.Logger("node", logging.CRITICAL)
 
 
@@ -29,9 +33,41 @@ class Fault:
     lands_after: int | None = None  # a write reaches the pool anyway, and waits this many blocks
 
 
+@dataclass(frozen=True)
+class Seen:
+    """A request, or with the method "dial" a handshake."""
+
+    time: float
+    block: int
+    client: str  # the last part of its URL
+    method: str
+    retry_after: float | None  # if it was refused
+
+
+class Limiter:
+    """A bucket of tokens that all clients share, as those of one host do."""
+
+    def __init__(self, per_second, burst):
+        self.per_second, self.burst = per_second, burst
+        self.tokens, self._filled, self.closed_until = burst, time.monotonic(), -math.inf
+
+    def retry_after(self):
+        """None if a request may pass."""
+        now = time.monotonic()
+        self.tokens = min(self.burst, self.tokens + (now - self._filled) * self.per_second)
+        self._filled = now
+        if now < self.closed_until or self.tokens < 1:
+            return max(self.closed_until - now, 1 / self.per_second)
+        self.tokens -= 1
+        return None
+
+
 class Node:
-    def __init__(self, chain):
+    def __init__(self, chain, block_seconds=0.25):
         self.chain, self.faults, self.counts = chain, [], Counter()
+        self.block_seconds, self.limiter, self.seen = block_seconds, None, []
+        self._subscriptions = {}  # by id: the socket, whether to finalized heads, and the last sent
+        chain.on_block.append(self._announce)
         self.instant = True  # make a block for each write. Otherwise somebody else makes them
         self.refusal = None  # an HTTP status, for every handshake
         self.pruned_below = 0
@@ -56,8 +92,57 @@ class Node:
         self.go_down(503)
         self._server.shutdown()
 
-    def _admit(self, connection, _):
+    def hang_up(self, code):
+        for connection in list(self._sockets):
+            connection.close(code)
+
+    def forget_subscriptions(self):
+        with self.chain.lock:
+            self._subscriptions.clear()
+
+    def flush(self):
+        """Wait until the subscribers have received all that was sent."""
+        for connection in {entry[0] for entry in list(self._subscriptions.values())}:
+            with suppress(ConnectionClosed):
+                connection.ping().wait(1)
+
+    def early_dials(self):
+        """Those that came before the time that their client had been told."""
+        told, early = {}, []
+        for seen in list(self.seen):
+            if seen.method == "dial" and seen.time < told.get(seen.client, -math.inf):
+                early.append(seen)
+            if seen.retry_after:
+                told[seen.client] = seen.time + seen.retry_after
+        return early
+
+    def _limit(self, path, method):
+        client = path.rpartition("/")[2]
+        with self.chain.lock:
+            now, is_limited = time.monotonic(), self.limiter and client != "reader"
+            retry_after = self.limiter.retry_after() if is_limited else None
+            self.seen.append(Seen(now, self.chain.head, client, method, retry_after))
+        return retry_after
+
+    def _admit(self, connection, request):
+        if retry_after := self._limit(request.path, "dial"):
+            response = connection.respond(429, f"too many requests for {request.path}")
+            response.headers["Retry-After"] = str(retry_after)
+            return response
         return connection.respond(self.refusal, "not now") if self.refusal else None
+
+    def _announce(self):
+        for key, (connection, is_final, last) in list(self._subscriptions.items()):
+            number = self.chain.finalized if is_final else self.chain.head
+            if number != last:
+                self._subscriptions[key] = connection, is_final, number
+                header = self.chain_getHeader(block_hash(number))
+                _send(connection, params={"subscription": key, "result": header})
+
+    def _unsubscribe(self, connection):
+        with self.chain.lock:
+            kept = self._subscriptions.items()
+            self._subscriptions = {key: entry for key, entry in kept if entry[0] is not connection}
 
     def _handle(self, connection):
         self._sockets.add(connection)
@@ -65,11 +150,16 @@ class Node:
             for message in connection:
                 request = json.loads(message)
                 self.counts[request["method"]] += 1
-                if self._strike(connection, request):
+                if retry_after := self._limit(connection.request.path, request["method"]):
+                    error = {"code": -32005, "message": "", "data": {"retry_after": retry_after}}
+                    _send(connection, id=request["id"], error=error)
+                elif self._strike(connection, request):
+                    self._unsubscribe(connection)
                     for _ in connection:
                         pass
                 else:
                     self._reply(connection, request)
+        self._unsubscribe(connection)
         self._sockets.discard(connection)
 
     def _strike(self, connection, request):
@@ -88,11 +178,13 @@ class Node:
         return True
 
     def _reply(self, connection, request):
-        def send(**message):
-            with suppress(ConnectionClosed):
-                connection.send(json.dumps({"jsonrpc": "2.0", **message}))
-
-        method, params = request["method"], request["params"]
+        send, method, params = partial(_send, connection), request["method"], request["params"]
+        if method in _SUBSCRIBE:
+            with self.chain.lock:
+                send(id=request["id"], result=(key := str(next(self._ids))))
+                self._subscriptions[key] = connection, "Finalized" in method, None
+                self._announce()
+            return
         try:
             with self.chain.lock:
                 if method == SUBMIT:
@@ -139,18 +231,13 @@ class Node:
     def state_getStorageAt(self, key, at):
         return self.chain.blocks[self._state(at)].storage.get(key)
 
-    def state_getKeysPaged(self, prefix, count, after, at):
-        keys = self.chain.blocks[self._state(at)].storage
-        return sorted(key for key in keys if key.startswith(prefix) and key > after)[:count]
-
     def state_queryStorageAt(self, keys, at):
         return [{"block": at, "changes": [[key, self.state_getStorageAt(key, at)] for key in keys]}]
 
     def state_call(self, name, data, at):
         if name == "Metadata_metadata_at_version":
-            return (
-                "0x01" + (len(metadata()) << 2 | 2).to_bytes(4, "little").hex() + metadata().hex()
-            )
+            metadata = metadata_with(self.block_seconds)
+            return "0x01" + (len(metadata) << 2 | 2).to_bytes(4, "little").hex() + metadata.hex()
         if name == "TransactionPaymentApi_query_info":
             return "0x" + "00" * 11
         assert name == "SubnetInfoRuntimeApi_get_metagraph"
@@ -162,6 +249,16 @@ class Node:
 
     def author_unwatchExtrinsic(self, _):
         return True
+
+    def chain_unsubscribeNewHeads(self, key):
+        return bool(self._subscriptions.pop(key, None))
+
+    chain_unsubscribeFinalizedHeads = chain_unsubscribeNewHeads
+
+
+def _send(connection, **message):
+    with suppress(ConnectionClosed):
+        connection.send(json.dumps({"jsonrpc": "2.0", **message}))
 
 
 def _cut(connection):

@@ -1,5 +1,6 @@
-"""The real commands over the three servers, while a wall clock makes blocks."""
+"""The real commands over the three servers, behind a limiter, while a wall clock makes blocks."""
 
+import os
 import signal
 import threading
 import time
@@ -11,22 +12,26 @@ from grail.reports import read_report
 from grail.runtime.process import Child
 from grail.telemetry.events import Events
 from tests.support.commands import GRAIL
+from tests.support.live.node import Limiter
 
-BLOCK_SECONDS = 0.25  # as the runtime's metadata says
-_PATIENCE_SECONDS = 300
+BLOCK_SECONDS = float(os.environ.get("GRAIL_TEST_BLOCK_SECONDS", "0.25"))
+SECOND = BLOCK_SECONDS / 12  # of the real chain, on this run's clock
+_PATIENCE_SECONDS = max(300, 150 * BLOCK_SECONDS)
 _COMMANDS = {"trainer": "train", "miner": "mine", "validator": "validate"}
 
 
 class Run:
     def __init__(self, live, model):
         self.live, self.processes = live, {}
-        quick = {"chain_timeout": 1.5, "store_timeout": 1.5, "threads": 1}
+        timeout = max(1.5, 15 * SECOND)
+        quick = {"chain_timeout": timeout, "store_timeout": timeout, "threads": 1}
         policy = {"train_model_id": model, "gen_max_tokens": 16, "gen_temperature": 1}
         live.home("trainer", 0, **quick, **policy, trainer_lr=1e-4)
         live.home("validator", 1, permit=True, **quick)
         live.home("miner", 2, **quick)
         self.reader = live.join("reader")
         live.node.instant, live.chain.lag = False, 2
+        live.node.limiter = Limiter(per_second=1 / SECOND, burst=20)
         self._closed = threading.Event()
         threading.Thread(target=self._make_blocks, daemon=True).start()
         for name in _COMMANDS:
@@ -61,7 +66,7 @@ class Run:
         return (self.live.folder / name / "node.log").read_text()
 
     def state(self, name):
-        return next((self.live.folder / name).glob("cache/nodes/*/*"), self.live.folder)
+        return self.live.folder / name / "state"
 
     def windows(self, name, event):
         return [record["window"] for record in Events(self.state(name)).read(event)]

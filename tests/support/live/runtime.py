@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tarfile
@@ -29,6 +30,14 @@ def metadata():
             path.with_suffix(".new").replace(path)
     # The SDK is newer than its fixture, and reads one entry that this lacks. Rename an unused one.
     return path.read_bytes().replace(b"\x30BondsResetOn", b"\x50SubnetEpochConsensus")
+
+
+@cache
+def metadata_with(block_seconds):
+    """The fixture's own blocks take 0.25 s."""
+    slot = re.search(rb"(?s)\x30SlotDuration.{1,2}\x20(\xfa\x00{7})", metadata())
+    milliseconds = round(1000 * block_seconds).to_bytes(8, "little")
+    return metadata()[: slot.start(1)] + milliseconds + metadata()[slot.end(1) :]
 
 
 def _download(sdk):

@@ -48,7 +48,7 @@ class Subtensor:
         self.start_time = int(time.time())
         self.blocks = {FIRST_BLOCK: Block({}, {}, [])}
         self.pool, self.nonces, self.calls = [], Counter(), []
-        self.commit_budget = 3100
+        self.commit_budget, self.on_block = 3100, []
         self._storage, self._neurons = {}, {}
         self._last_update, self._spent = Counter(), Counter()
         self.set(MinAllowedWeights=1, Tempo=TEMPO, LastEpochBlock=FIRST_BLOCK)
@@ -155,6 +155,8 @@ class Subtensor:
             extrinsics = [pending.data for pending in due]
             self.blocks[number] = Block(dict(self._storage), dict(self._neurons), extrinsics)
             self.head = number
+            for announce in self.on_block:
+                announce()
         for pending in due:
             for notify in pending.watchers:
                 notify({"inBlock": block_hash(number)})

@@ -17,9 +17,9 @@ API_KEY = "provider-api-key"  # in the node's URL, where providers put theirs
 class LiveWorld:
     rewrites = 3  # of one key, at one a second
 
-    def __init__(self, folder, minio):
+    def __init__(self, folder, minio, block_seconds=0.25):
         self.folder, self.minio, self.chain = folder, minio, Subtensor()
-        self.node, self.proxy = Node(self.chain), Proxy(minio)
+        self.node, self.proxy = Node(self.chain, block_seconds), Proxy(minio)
         self.relays = [Relay(lambda: self.chain.time_of(self.chain.head)) for _ in range(2)]
         self.secrets = [API_KEY, *minio.keys["read"], *minio.keys["write"]]
         self.buckets, self.addresses, self._joined = {}, {}, []
@@ -58,6 +58,7 @@ class LiveWorld:
 
     def home(self, name, uid=None, permit=False, **changes):
         """A folder whose `.env` alone sets a node up."""
+        changes = {"state_dir": self.folder / name / "state"} | changes
         settings = self.enrol(name, uid, permit, **changes).items()
         lines = [f"{variable_name(key)}={value}\n" for key, value in settings if value is not None]
         (self.folder / name).mkdir(exist_ok=True)
@@ -67,7 +68,8 @@ class LiveWorld:
     def make_blocks(self, count):
         for _ in range(count):
             self.chain.make_block()
-        time.sleep(0.06)  # a client keeps the head for 0.05 s
+        self.node.flush()
+        time.sleep(0.06)  # for the clients' own threads
 
     def leaks(self, text):
         return [secret for secret in self.secrets if secret in text]
