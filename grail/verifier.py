@@ -14,7 +14,7 @@ from grail.model.scoring import Scores
 from grail.network.wallet import is_signed_by
 from grail.proof import Proof
 from grail.protocol.episode import Call, Episode, Group, Tokens
-from grail.protocol.errors import OutageError
+from grail.protocol.errors import OutageError, ProtocolViolationError
 from grail.protocol.seeds import Assignment
 from grail.protocol.verdict import Breach, Findings, Outcome, Verdict
 from grail.window import WindowContext
@@ -60,8 +60,8 @@ class Verifier:
     ) -> list[Verification]:
         """Check these slots of a group in one scoring pass, and return a result for each."""
         proof, number = self.proof, group.number
-        episodes = {slot: group.episodes[slot] for slot in slots}
         prompt, bindings, findings = self._examine(assignment, group, slots)
+        episodes = {slot: group.episodes[slot] for slot in slots}
 
         def sound() -> list[int]:
             return [slot for slot in slots if not any(findings[slot].values())]
@@ -70,6 +70,8 @@ class Verifier:
         calls = {
             s: replace(episodes[s].call, seed=assignment.episode_seed(number, s)) for s in sound()
         }
+        if prompt:
+            calls = {slot: call.with_prompt(prompt.tokens) for slot, call in calls.items()}
         scored = proof.score(self.model, [*calls.values()], assignment.noise) if calls else []
         scores = dict(zip(calls, scored, strict=True))
         for slot, own in scores.items():
@@ -78,9 +80,13 @@ class Verifier:
             )
 
         # Text that is rejected already may have been made to stall or break a grader.
+        may_grade = may_grade and proof.has_claims
         grades = self._grade(prompt, {s: episodes[s] for s in sound()}) if may_grade else {}
+        is_corrected = bool(self.task and prompt and self.task.is_corrected(prompt.env))
         for slot, grade in grades.items():
             claimed = episodes[slot].reward
+            if is_corrected and claimed is not None and math.isfinite(claimed):
+                continue  # it may be the former grader's, of which we have no copy
             findings[slot]["reward"] = check_reward(claimed, grade, proof.reward_tolerance)
         return [
             self._conclude(number, slot, findings[slot], scores.get(slot), grades.get(slot))
@@ -109,12 +115,17 @@ class Verifier:
     def _exact_checks(
         self, hotkey: str, binding: bytes, episode: Episode, prompt: Prompt | None
     ) -> Findings:
-        findings = {
-            "signature": check_signature(hotkey, binding, episode.signature),
-            "tokens": check_tokens(episode.call, len(self.model.head), self.model.context_length),
-        }
+        findings: Findings = {}
+        if self.proof.has_claims:
+            findings["signature"] = check_signature(hotkey, binding, episode.signature)
+        elif not prompt:
+            raise ProtocolViolationError("tokens alone can be checked only with their task")
+        elif len(episode.calls) != 1:
+            return {"prompt": Breach(check="prompt", detail="not the calls that its problem makes")}
+        vocabulary, context = len(self.model.head), self.model.context_length
+        findings["tokens"] = check_tokens(episode.call, vocabulary, context)
         if prompt:
-            findings["prompt"] = check_prompt(episode.call.prompt, prompt.tokens)
+            findings["prompt"] = check_prompt(episode.call, prompt.tokens)
         return findings | self.proof.check_ending(episode.call)
 
     def _grade(self, prompt: Prompt | None, episodes: dict[int, Episode]) -> dict[int, Grade]:
@@ -132,7 +143,8 @@ class Verifier:
         self, group: int, slot: int, findings: Findings, scores: Scores | None, grade: Grade | None
     ) -> Verification:
         breaches = tuple(breach for breach in findings.values() if breach)
-        outcome = Outcome.UNDECIDED if self.task and grade is None else Outcome.ACCEPTED
+        lacks_grade = self.task and self.proof.has_claims and grade is None
+        outcome = Outcome.UNDECIDED if lacks_grade else Outcome.ACCEPTED
         verdict = Verdict(
             group=group,
             slot=slot,
@@ -153,11 +165,12 @@ def check_signature(hotkey: str, message: bytes, signature: bytes) -> Breach | N
     return Breach(check="signature", detail="not signed by the miner", conclusive=True)
 
 
-def check_prompt(claimed: Tokens, expected: Tokens) -> Breach | None:
-    """Require the prompt that the group's seed gives."""
-    if np.array_equal(claimed, expected):
+def check_prompt(call: Call, expected: Tokens) -> Breach | None:
+    """Require the prompt that the group's seed gives. Another digest is no proof of fabrication."""
+    if call.has_prompt(expected):
         return None
-    return Breach(check="prompt", detail="not the problem that its seed gives", conclusive=True)
+    detail = "not the problem that its seed gives"
+    return Breach(check="prompt", detail=detail, conclusive=not call.prompt_digest)
 
 
 def check_tokens(call: Call, vocabulary: int, context: int) -> Breach | None:
@@ -173,11 +186,9 @@ def check_tokens(call: Call, vocabulary: int, context: int) -> Breach | None:
             position=int(outside[0]) - len(prompt) if outside[0] >= len(prompt) else None,
             conclusive=True,
         )
-    if len(tokens) > context:
+    if (length := call.prompt_length + len(call.completion)) > context:
         detail = "longer than the model's context:"
-        return Breach(
-            check="tokens", detail=detail, value=len(tokens), limit=context, conclusive=True
-        )
+        return Breach(check="tokens", detail=detail, value=length, limit=context, conclusive=True)
     return None
 
 

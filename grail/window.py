@@ -70,9 +70,9 @@ class WindowContext:
     def revision(self) -> Revision:
         return self.checkpoint.revision
 
-    @property
+    @cached_property
     def constants(self) -> Constants:
-        return self.revision.constants
+        return self.revision.constants_for(self.policy)
 
     @cached_property
     def proof(self) -> Proof:

@@ -6,7 +6,7 @@ Audited rewards are drawn as coins, and given to the trainer's own comparison.
 import numpy as np
 
 from grail.trainer.outliers import RewardComparison, Trial
-from research.records import REVISION
+from research.records import REVISION, policy
 
 HONEST, SHIFTED = 0.3, (0.19, 0.52)
 RUNS, WINDOWS = 5, 600
@@ -18,7 +18,10 @@ def run(miners: int, rate: float, seed: int) -> tuple[list[int], set[str]]:
     Every miner is at the cap, and a tenth of them succeed at `rate`.
     """
     credit = dict.fromkeys(map(str, range(miners)), REVISION.constants.group_cap)
-    sizes, pickers = REVISION.audit_sizes(credit), set(list(credit)[: round(miners / 10)])
+    sizes, pickers = (
+        REVISION.audit_sizes(credit, policy("v6")),
+        set(list(credit)[: round(miners / 10)]),
+    )
     comparison, rng, first = RewardComparison(), np.random.default_rng(seed), {}
     for window in range(1, WINDOWS + 1):
         comparison.add(

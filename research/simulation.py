@@ -119,17 +119,21 @@ def audit_window(miners, window: int, work: Work, rng: random.Random) -> list[Mi
     """Audit every miner that works in this window."""
     challenge = tagged_hash("simulation", window)
     working = {h: s for h, s in miners.items() if window // 30 % s.works_one_in == 0}
-    sizes = REVISION.audit_sizes({hotkey: strategy.groups for hotkey, strategy in working.items()})
+    sizes = REVISION.audit_sizes(
+        {hotkey: strategy.groups for hotkey, strategy in working.items()}, POLICY
+    )
     audits = []
     for hotkey, strategy in working.items():
-        sample = REVISION.audit_sample(challenge, hotkey, strategy.groups, sizes[hotkey])
+        sample = REVISION.audit_sample(
+            challenge, hotkey, [16] * strategy.groups, sizes[hotkey], POLICY
+        )
         if strategy.withholds and min(sample) < strategy.made_up:
             audits.append(MinerAudit(hotkey=hotkey, credit=0.0))
             continue
         verdicts = tuple(
             work.verdict(strategy, g, rng) for g, slots in sample.items() for _ in slots
         )
-        credit = REVISION.window_credit(strategy.groups, verdicts, POLICY.sampling)
+        credit = REVISION.window_credit(16 * strategy.groups, verdicts, POLICY)
         audits.append(MinerAudit(hotkey=hotkey, credit=credit, verdicts=verdicts))
     return audits
 

@@ -54,11 +54,7 @@ def rates(name: str, proof: str) -> str:
                     drawn is None or any(v.outcome == Outcome.REJECTED for v in audit) or failed
                 )
                 at_once += failed
-                credit += (
-                    0
-                    if failed
-                    else REVISION.window_credit(MAINNET.group_cap, audit, rules.sampling)
-                )
+                credit += 0 if failed else REVISION.window_credit(MAINNET.rollout_cap, audit, rules)
             if failed:
                 within_history += 1
                 break

@@ -47,6 +47,11 @@ def pytest_runtest_setup(item):
         pytest.skip("run make test-engines")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_state_home(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state-home"))
+
+
 @pytest.fixture(scope="session")
 def smol():
     """The folder of SmolLM2-135M-Instruct, downloaded by one worker at a time."""

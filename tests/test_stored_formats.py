@@ -15,7 +15,7 @@ from grail.network.wallet import Hotkey
 from grail.ops.export import sealed_groups
 from grail.protocol.constants import LOCAL
 from grail.protocol.hashing import tagged_hash
-from grail.protocol.revision import Revision
+from grail.protocol.revision.one import Revision1
 from grail.reports import read_report
 from grail.rl.state import newest_save
 from grail.telemetry.events import Events
@@ -48,7 +48,7 @@ def test_a_stored_run_opens(sample, tmp_path):
     report = read_report(local_store(run, validator.address), validator.address, 30)
     assert report.weights[miner.address] == pytest.approx(0.1)
     history = History(run / "validator" / "history.sqlite", LOCAL)
-    assert history.mean_credits(30, Revision(LOCAL)) == {miner.address: 32, cheat.address: 0}
+    assert history.mean_credits(30, Revision1(LOCAL)) == {miner.address: 32, cheat.address: 0}
     history.close()
 
     folder, progress = newest_save(run / "trainer" / "state")

@@ -14,6 +14,7 @@ from grail.protocol.episode import Call, Episode, Evidence
 from grail.protocol.hashing import shuffled, tagged_hash
 from grail.protocol.revision import revision_for
 from grail.protocol.seeds import Assignment
+from research.records import policy
 
 HOTKEY = "5GrwvaEF5zXb26Fz9rcQpDWS57CtERHpNehXCPcNoHGKutQY"
 BLOCK_HASH, BEACON = bytes(range(32)), bytes(range(32, 64))
@@ -71,7 +72,9 @@ def vectors() -> dict:
         "sketch": evidence.sketch.hex(),
         "binding": signed.hex(),
         "challenged positions": challenged_positions(LENGTH, challenge, signed),
-        "audit of 8 among 3 groups": list(revision.audit_sample(challenge, HOTKEY, 3, 8).items()),
+        "audit of 8 among 3 groups": list(
+            revision.audit_sample(challenge, HOTKEY, [16] * 3, 8, policy("v6")).items()
+        ),
         "audit order of a to e": revision.audit_order(challenge, "abcde"),
         "commitment: keys 'id', 'secret'; account ef..; manifest cd..; 3 groups": Commitment(
             ReadCredentials("ef" * 16, "id", "secret"), seal

@@ -28,14 +28,8 @@ from grail.protocol.hashing import sha256_hex
 from grail.protocol.seeds import beacon_round, challenge_randomness
 from grail.protocol.verdict import Outcome
 from grail.reports import read_report
-from grail.submissions.format import (
-    MANIFEST_FILE,
-    GroupEntry,
-    SubmissionManifest,
-    encode_group,
-    part_name,
-    submission_prefix,
-)
+from grail.submissions.manifest import MANIFEST_FILE, GroupEntry, part_name, submission_prefix
+from grail.submissions.proved import ProvedManifest
 from grail.submissions.writer import PART_BYTES, sign_group
 from grail.telemetry.events import Events
 from grail.trainer.run import Run
@@ -82,9 +76,10 @@ def measure_scale(scratch: Path, run: Run, miners: int) -> Figures:
     pulse = ledger.derive("beacon", beacon_round(block.timestamp + MAINNET.challenge_delay_seconds))
     challenge = challenge_randomness(block.hash, pulse)
     revision, cap = context.revision, MAINNET.group_cap
-    sizes = revision.audit_sizes({hotkey.address: cap for hotkey in network.others})
+    sizes = revision.audit_sizes({hotkey.address: cap for hotkey in network.others}, context.policy)
     for hotkey in network.others:
-        sample = revision.audit_sample(challenge, hotkey.address, cap, sizes[hotkey.address])
+        work, size = [MAINNET.group_size] * cap, sizes[hotkey.address]
+        sample = revision.audit_sample(challenge, hotkey.address, work, size, context.policy)
         _submit(network.connect(hotkey), scratch / "store", context, list(sample))
     ledger.advance(_WINDOW + MAINNET.audit_offset)
 
@@ -118,9 +113,11 @@ def _submit(subnet: Subnet, store: Path, context: WindowContext, sampled: list[i
         episode = Episode((Call(prompt.tokens, tokens),), evidence=evidence)
         graded = replace(episode, reward=task.grade(prompt, episode).reward)
         group = Group(number, (graded,) * MAINNET.group_size)
-        blobs[number] = encode_group(sign_group(subnet.hotkey, context.proof, assignment, group))
+        blobs[number] = ProvedManifest.encode_group(
+            sign_group(subnet.hotkey, context.proof, assignment, group)
+        )
     entries = _write_parts(store / subnet.store.credentials.account / prefix, blobs)
-    envelope = SubmissionManifest(
+    envelope = ProvedManifest(
         hotkey=assignment.hotkey,
         window=_WINDOW,
         checkpoint=assignment.checkpoint,

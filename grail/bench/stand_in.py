@@ -52,5 +52,5 @@ class StandInNetwork:
         tokenizer.save_pretrained(folder)
         (folder / CONFIG_FILE).write_text(json.dumps({"vocab_size": 3}))
         save_file({"step": np.array([step])}, folder / WEIGHTS_FILE)
-        snapshot = Snapshot(folder, self._run.policy(folder, MAINNET.revision), step, None)
+        snapshot = Snapshot(folder, self._run.policy(folder), step, None)
         self._parent = publish_checkpoint(self.trainer, snapshot, self._parent)

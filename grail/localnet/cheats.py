@@ -31,7 +31,7 @@ from grail.protocol.episode import Call, Episode, Group, Tokens, evidence_of
 from grail.protocol.errors import GrailError
 from grail.protocol.hashing import tagged_int
 from grail.runtime.loop import in_thread, run
-from grail.submissions.format import part_name, submission_prefix
+from grail.submissions.manifest import part_name, submission_prefix
 from grail.submissions.reader import Submission
 from grail.submissions.writer import PART_BYTES, SubmissionWriter
 from grail.window import WindowContext
@@ -378,7 +378,8 @@ class Withhold(Pad):
         challenge = self.subnet.challenge_randomness(context.window)
         # A smaller audit is a prefix of the largest.
         size = min(constants.audit_max, constants.rollout_cap)
-        sample = context.revision.audit_sample(challenge, hotkey, constants.group_cap, size)
+        work = [constants.group_size] * constants.group_cap
+        sample = context.revision.audit_sample(challenge, hotkey, work, size, context.policy)
         if not any(map(self.is_padding, sample)):
             for key, data in parts.items():
                 store.write(key, data)

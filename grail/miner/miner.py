@@ -174,6 +174,8 @@ class Miner:
     ) -> Group:
         """Prove a group's episodes as they end, and grade it while the workers prove the last."""
         number, proof = request.number, context.proof
+        if not proof.has_claims:
+            return Group(number, tuple(await asyncio.gather(*playing)))
         if number % _SELF_CHECKED:
             proof = replace(proof, sampling=None)
         job = ProofJob(context.checkpoint.folder, proof, (), self.assignment(context))

@@ -259,7 +259,8 @@ def _earning(credit: float, weight: float, report: Report, revision: Revision) -
         return f"{credited} Its weight rounds to 0 on chain."
     if credit >= cap:
         return f"{credited} Miners at the cap share the {1 - burn:.0%} that is not burned."
-    return f"{credited} That earns {revision.score(credit):.2%} of what the cap would."
+    share = (credit / cap) ** revision.constants.exponent
+    return f"{credited} That earns {share:.2%} of what the cap would."
 
 
 def _rejections(audits: dict[int, MinerAudit]) -> list[Rejection]:

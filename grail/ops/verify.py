@@ -7,26 +7,24 @@ from typing import Any
 
 from grail.checkpoint.manifest import CheckpointManifest
 from grail.checkpoint.weights import Weights
+from grail.envs.data.rows import Dataset, open_rows
 from grail.envs.task import Task
 from grail.model.device import DeviceConfig, require_devices
-from grail.model.files import resolve_model
+from grail.model.files import data_file, resolve_model
 from grail.model.language_model import LanguageModel
 from grail.model.tokenizer import Tokenizer
 from grail.network.signed import Envelope
 from grail.proof import PROOFS, Proof, proof_for
 from grail.protocol.constants import MAINNET
 from grail.protocol.errors import ConfigError, GrailError, MalformedError, UnknownRevisionError
+from grail.protocol.policy import Policy
 from grail.protocol.verdict import Breach, Findings
 from grail.public_network.checkpoints import read_sampling
 from grail.public_network.parquet import MAGIC, read_parquet
 from grail.public_network.submission import EpisodeResult, PublicSubmission
 from grail.runtime.files import read_limited
-from grail.submissions.format import (
-    CHECKPOINT_FILE,
-    MANIFEST_FILE,
-    SubmissionManifest,
-    max_group_bytes,
-)
+from grail.submissions.manifest import CHECKPOINT_FILE, MANIFEST_FILE
+from grail.submissions.proved import ProvedManifest
 from grail.submissions.reader import BrokenSealError, read_group
 from grail.verifier import Verifier
 
@@ -38,18 +36,18 @@ class _SubmissionFolder:
     """A submission in our own format: a manifest, with its parts beside it."""
 
     folder: Path
-    manifest: SubmissionManifest
+    manifest: ProvedManifest
     unsigned: Breach | None
 
     @classmethod
     def read(cls, path: Path) -> "_SubmissionFolder":
         """Read a manifest. A bad signature is a finding, and no error."""
-        data = read_limited(path, SubmissionManifest.MAX_BYTES)
-        manifest = SubmissionManifest.parse(Envelope.decode(data).body)
+        data = read_limited(path, ProvedManifest.MAX_BYTES)
+        manifest = ProvedManifest.parse(Envelope.decode(data).body)
         if not manifest.groups:
             raise MalformedError("the manifest lists no groups")
         try:
-            SubmissionManifest.open(data, manifest.hotkey, manifest.window)
+            ProvedManifest.open(data, manifest.hotkey, manifest.window)
         except MalformedError as error:
             return cls(path.parent, manifest, Breach(check="seal", detail=str(error)))
         return cls(path.parent, manifest, None)
@@ -74,11 +72,11 @@ class _SubmissionFolder:
     def verify(self, verifier: Verifier, challenge: bytes) -> Iterator[EpisodeResult]:
         """Check every slot of every group."""
         slots = range(MAINNET.group_size)
-        limit = max_group_bytes(verifier.model.context_length, len(slots))
+        kind, context = type(self.manifest), verifier.model.context_length
         findings: Findings = {"seal": self.unsigned, "format": None}
         for entry in sorted(self.manifest.groups, key=lambda entry: entry.number):
             try:
-                group = read_group(self._read_range, entry, len(slots), limit)
+                group = read_group(self._read_range, kind, entry, len(slots), context)
             except MalformedError as error:
                 check = "seal" if isinstance(error, BrokenSealError) else "format"
                 broken: Findings = {check: Breach(check=check, detail=str(error))}
@@ -97,14 +95,20 @@ class _SubmissionFolder:
 
 
 def verify_file(
-    file: Path, model: str, policy: Path | None, challenge: bytes, device: DeviceConfig
+    file: Path,
+    model: str,
+    policy: Path | None,
+    challenge: bytes,
+    device: DeviceConfig,
+    cache: Path | None = None,
 ) -> dict[str, Any]:
     """Check a submission of either network, and return what `grail verify --json` prints.
 
+    An exported model has no training rows, so those are also looked for in the `cache`.
     Whatever keeps us from an answer is a `ConfigError`.
     """
     try:
-        return _verify(file, model, policy, challenge, device)
+        return _verify(file, model, policy, challenge, device, cache)
     except ConfigError:
         raise
     except (GrailError, OSError) as error:
@@ -112,7 +116,12 @@ def verify_file(
 
 
 def _verify(
-    file: Path, model_name: str, policy: Path | None, challenge: bytes, device: DeviceConfig
+    file: Path,
+    model_name: str,
+    policy: Path | None,
+    challenge: bytes,
+    device: DeviceConfig,
+    cache: Path | None,
 ) -> dict[str, Any]:
     submission = _read(file)  # a bad one is refused before a model loads
     require_devices([device.device])
@@ -126,7 +135,7 @@ def _verify(
         sampling = read_sampling(policy) if policy else None
         proof = submission.proof(sampling, tokenizer.stop_ids if tokenizer else None)
     else:
-        proof, task = _proof_and_task(submission, policy, folder, tokenizer, notes)
+        proof, task = _proof_and_task(submission, policy, folder, cache, tokenizer, notes)
 
     # On a CPU, fp32 adds no drift of our own, and it is what the public network uses there.
     if (device.device, device.dtype) == ("cpu", "auto"):
@@ -166,6 +175,7 @@ def _proof_and_task(
     submission: _SubmissionFolder,
     policy_file: Path | None,
     folder: Path,
+    cache: Path | None,
     tokenizer: Tokenizer | None,
     notes: list[str],
 ) -> tuple[Proof, Task | None]:
@@ -183,10 +193,24 @@ def _proof_and_task(
     if Weights.open(folder).hash() != checkpoint.weights_hash:
         notes.append("the model's weights are not the checkpoint's, so honest rollouts may fail")
     try:
-        task = Task.open(policy, folder) if tokenizer else None
+        task = Task.open(policy, folder, _cached_rows(policy, folder, cache)) if tokenizer else None
     except (ConfigError, MalformedError, UnknownRevisionError) as error:
         notes.append(f"prompt, termination and reward are not checked: {error}")
     return proof_for(policy, task.tokenizer.stop_ids if task else None), task
+
+
+def _cached_rows(policy: Policy, model: Path, cache: Path | None) -> dict[str, Dataset]:
+    """Open, by digest, the policy's data that the model's folder lacks."""
+    found = {}
+    for digest in filter(None, (spec.data_digest for spec in policy.envs)):
+        if cache and not (model / data_file(digest)).exists():
+            if not (file := next(cache.rglob(data_file(digest)), None)):
+                raise ConfigError(
+                    f"the policy's data is neither in {model} nor in {cache}: run grail export "
+                    "on this machine, which fetches it"
+                )
+            found[digest] = open_rows(digest, file.parent)
+    return found
 
 
 def _count_outcomes(results: Sequence[EpisodeResult], check: str) -> dict[str, int]:

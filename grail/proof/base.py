@@ -31,6 +31,7 @@ class Proof(ABC):
     version: ClassVar[ProofVersion]
     checks: ClassVar[tuple[str, ...]]
     honest_rejection_rate: ClassVar[float]  # the most that the test of a miner's record assumes
+    has_claims: ClassVar[bool] = True  # whether episodes carry evidence, a reward and a signature
     reward_tolerance: ClassVar[float] = 0  # relative
     # Checks that honest episodes often fail, so the trainer drops those and keeps their group.
     unreliable_checks: ClassVar[tuple[str, ...]] = ()

@@ -1,7 +1,6 @@
 """Proof v6: the seeded draw, a sketch of the largest activations, and logprobs."""
 
 import struct
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -9,17 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from grail.model.language_model import LanguageModel
-from grail.model.scoring import Scores, score_calls
+from grail.model.scoring import Scores
 from grail.proof.base import (
     CHALLENGES,
     LOGPROB_LIMIT,
     SHARED_CHECKS,
-    Proof,
     check_logprobs,
     raw_logprobs,
 )
-from grail.protocol.episode import Call, Episode, Noise, evidence_of
+from grail.proof.draw import DrawProof
+from grail.protocol.episode import Episode, evidence_of
 from grail.protocol.errors import MalformedError
 from grail.protocol.hashing import shuffled, tagged_hash
 from grail.protocol.seeds import Assignment
@@ -35,20 +33,16 @@ _STEADY_POSITIONS = 8
 # A stop's margin of this share of the limit is rare drift, and the mark of a nudged stop.
 _STRAINED_STOP = 0.15
 # How far past its limit a value must be before one episode is proof of fabrication.
-_FABRICATED_MEAN_MARGIN = 10
 _FABRICATED_STOP_MARGIN = 4
 _FABRICATED_SKETCH_ERROR = 0.75
 
 
-class ProofV6(Proof):
+class ProofV6(DrawProof):
     """The default proof. Each slot has one right answer, so equal episodes are honest."""
 
-    version = "v6"
     checks = (*SHARED_CHECKS, "draw")
     honest_rejection_rate = 0.01
-
-    def score(self, model: LanguageModel, calls: Sequence[Call], noise: Noise) -> list[Scores]:
-        return score_calls(model, calls, self.sampling, noise)
+    has_claims = True
 
     def sketch(self, scores: Scores, randomness: bytes) -> bytes:
         return make_sketch(scores.predicting_states)
@@ -72,25 +66,6 @@ class ProofV6(Proof):
             struct.pack("<d", episode.reward),
         )
 
-    def check_ending(self, call: Call) -> Findings:
-        """Require an end at the first stop token or at the limit. The draw judges the stop."""
-        if self.sampling is None or self.stop_ids is None:
-            return {}
-        length, max_tokens = len(call.completion), self.sampling.max_tokens
-        stops = np.flatnonzero(np.isin(call.completion, list(self.stop_ids)))
-        expected = min(int(stops[0]) + 1, max_tokens) if len(stops) else max_tokens
-        if length == expected:
-            return {"termination": None}
-        breach = Breach(
-            check="termination",
-            detail="runs past its end, length" if length > expected else "cut short, length",
-            value=length,
-            limit=expected,
-            position=min(length, expected) - 1,
-            conclusive=True,
-        )
-        return {"termination": breach}
-
     def check_evidence(
         self, episode: Episode, scores: Scores, randomness: bytes, challenge: bytes, binding: bytes
     ) -> Findings:
@@ -107,41 +82,22 @@ class ProofV6(Proof):
         if self.sampling is None or scores.margins is None:
             return {}
         margins, limit = scores.margins.numpy(), self.tolerances.margin_limit(self.sampling)
-        worst, length = int(margins.argmax()), len(margins)
+        worst = int(margins.argmax())
         if margins[worst] <= limit:
             return {"draw": None}
-        mean_limit = self.tolerances.mean_margin_limit(
-            self.sampling, length, _FABRICATED_MEAN_MARGIN
-        )
-        # A forged stop is the one single-token edit that saves the miner work.
-        is_forged = self._stop_exceeds(scores, _FABRICATED_STOP_MARGIN)
         breach = Breach(
             check="draw",
             detail="not the seeded draw, margin",
             value=float(margins[worst]),
             limit=limit,
             position=worst,
-            conclusive=is_forged or self.margin_sum(scores) > mean_limit * length,
+            conclusive=self._is_fabricated(scores, _FABRICATED_STOP_MARGIN),
         )
         return {"draw": breach}
-
-    def margin_sum(self, scores: Scores) -> float:
-        """Sum the margins, clipped at their limit so that no single token can fail a miner."""
-        if self.sampling is None or scores.margins is None:
-            return 0.0
-        clipped = np.minimum(scores.margins.numpy(), self.tolerances.margin_limit(self.sampling))
-        return float(clipped.sum(dtype=np.float64))
 
     def is_strained_stop(self, scores: Scores) -> bool:
         """Spot a stop that is accepted, though a habit of them would save a miner tokens."""
         return self._stop_exceeds(scores, _STRAINED_STOP)
-
-    def _stop_exceeds(self, scores: Scores, limits: float) -> bool:
-        """Return whether the completion ends early, on a margin of more than this many limits."""
-        if self.sampling is None or scores.margins is None:
-            return False
-        margins, limit = scores.margins.numpy(), self.tolerances.margin_limit(self.sampling)
-        return len(margins) < self.sampling.max_tokens and bool(margins[-1] > limits * limit)
 
     def _check_sketch(self, sketch: bytes, hidden_states: Tensor) -> Breach | None:
         try:

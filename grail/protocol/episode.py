@@ -1,12 +1,13 @@
 """Calls, episodes and groups: the one form of a rollout, from the engine to the loss."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from grail.protocol.errors import ProtocolViolationError
+from grail.protocol.hashing import tagged_hash
 
 Tokens = NDArray[np.int32]
 Floats = NDArray[np.float32]
@@ -14,6 +15,18 @@ Noise = Literal["sglang", "vllm"]
 ProofVersion = Literal["v5", "v6"]
 
 ASSISTANT = "assistant"
+
+
+class PromptDigest(NamedTuple):
+    """What a submission of tokens holds of a prompt, which every reader can make itself."""
+
+    length: int
+    hash: bytes
+
+    @classmethod
+    def of(cls, prompt: Tokens) -> "PromptDigest":
+        """Digest a prompt."""
+        return cls(len(prompt), tagged_hash("prompt", prompt.astype("<i4").tobytes())[:16])
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +39,21 @@ class Call:
     role: str = ASSISTANT
     # For training, from our own scoring pass at the sampling temperature. Never a miner's.
     logprobs: Floats | None = None
+    prompt_digest: PromptDigest | None = None  # if only this was stored, and `prompt` is empty
+
+    @property
+    def prompt_length(self) -> int:
+        return self.prompt_digest.length if self.prompt_digest else len(self.prompt)
+
+    def has_prompt(self, prompt: Tokens) -> bool:
+        """Return whether this is a call of the assistant with that prompt."""
+        if self.prompt_digest:
+            return self.role == ASSISTANT and self.prompt_digest == PromptDigest.of(prompt)
+        return np.array_equal(self.prompt, prompt)
+
+    def with_prompt(self, prompt: Tokens) -> "Call":
+        """Return the call with the prompt that its digest stands for."""
+        return replace(self, prompt=prompt, prompt_digest=None)
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,6 +15,7 @@ from pydantic_core import to_json
 
 from grail.protocol.constants import MAINNET
 from grail.protocol.episode import ProofVersion
+from grail.protocol.errors import ProtocolViolationError
 from grail.protocol.hashing import tagged_int
 from grail.protocol.schema import Count, Digest, Record
 
@@ -23,6 +24,9 @@ AnswerFormat = Literal["tags", "boxed", "answer_tag", "plain"]
 
 # Margins are clipped at their limit before they are pooled, and this many come free.
 _FREE_OUTLIERS = 4
+# How many times its limit a mean margin must be, to be proof of fabrication.
+FABRICATED_MEAN_MARGIN = 10
+MAX_TOKENS = 2**17  # of a completion under revision 2
 
 
 def read_proof(name: object) -> ProofVersion:
@@ -42,7 +46,7 @@ ProofName = Annotated[ProofVersion, BeforeValidator(read_proof)]
 class Sampling(Record):
     """The sampling parameters of every call."""
 
-    max_tokens: int = Field(ge=1, le=MAINNET.token_cap)
+    max_tokens: int = Field(ge=1, le=MAX_TOKENS)
     temperature: float = Field(ge=0.01, le=2)
     top_p: float = Field(gt=0, le=1)
     top_k: int = Field(ge=0, le=1000)
@@ -90,6 +94,26 @@ class Tolerances(Record):
 
 # What `grail calibrate` proposes for SmolLM2-135M-Instruct on a CPU.
 DEFAULT_TOLERANCES = Tolerances(margin=0.69, mean_margin=0.003, sketch_error=0.099)
+DEFAULT_OUTLIER_RATE = 1e-3
+
+
+Burn = Annotated[float, Field(ge=0, le=0.99)]
+Demand = Annotated[int, Field(ge=1, le=2**48)]
+GroupSize = Annotated[int, Field(ge=2, le=128)]
+CostLength = Annotated[int, Field(ge=64, le=2**20)]
+AuditTokens = Annotated[int, Field(ge=1, le=2**28)]
+OutlierRate = Annotated[float, Field(ge=1e-6, le=0.02)]
+
+
+class Market(Record):
+    """What the owner chooses under revision 2, within bounds that no owner can leave."""
+
+    burn: Burn  # the share of the emission that miners never get
+    demand: Demand  # the work a window, up to which its price is fixed
+    group_size: GroupSize
+    cost_length: CostLength  # the position at which a token is twice the work of the first
+    audit_tokens: AuditTokens  # a validator's budget for one window
+    outlier_rate: OutlierRate  # the share of honest tokens that may be over `margin`
 
 
 MAX_ENVS = 16
@@ -169,11 +193,18 @@ class Policy(_Extended):
     answer_format: AnswerFormat = "tags"
     system_prompt: str = Field("", max_length=MAX_PROMPT_CHARS)
     chat_template: str = Field("", max_length=MAX_PROMPT_CHARS)  # in place of the tokenizer's
+    market: Market | None = None
 
     @property
     def format(self) -> Literal[1, 2]:
         """The oldest format of a checkpoint's manifest that can hold this policy."""
         return 2 if any(record.is_extended for record in (self, *self.envs)) else 1
+
+    def require_market(self) -> Market:
+        """Return the market, which every policy of revision 2 has."""
+        if self.market is None:
+            raise ProtocolViolationError(f"a policy of revision {self.revision} has no market")
+        return self.market
 
     def env_for(self, seed: int) -> EnvSpec:
         """Pick a problem's environment. Each gets its weight's share of the seeds."""
@@ -195,6 +226,18 @@ class Policy(_Extended):
     def _is_consistent(self) -> Self:
         if len({spec.key for spec in self.envs}) < len(self.envs):
             raise ValueError("a mix may name each environment or label once")
+        if (self.market is None) != (self.revision < 2):
+            raise ValueError("a policy has a market from revision 2 on, and none before")
+        if self.market and (self.proof != "v6" or not self.sampling.is_plain):
+            raise ValueError(
+                "proof v5, top-k, top-p and repetition penalties belong to revision 1: "
+                "unset them, or choose that revision"
+            )
+        if not self.market and self.sampling.max_tokens > MAINNET.token_cap:
+            raise ValueError(
+                f"max_tokens is at most {MAINNET.token_cap} under revision 1: "
+                "lower it, or choose revision 2"
+            )
         if self.proof == "v6" and not self.sampling.is_plain:
             raise ValueError(
                 "proof v6 has no top-k, top-p or repetition penalty, which only v5 allows: "

@@ -14,12 +14,11 @@ from grail.protocol.errors import (
 )
 from grail.protocol.hashing import sha256_hex
 from grail.protocol.revision import unbroken_run
-from grail.submissions.format import (
+from grail.submissions import FORMATS
+from grail.submissions.manifest import (
     MANIFEST_FILE,
     GroupEntry,
-    SubmissionManifest,
-    decode_group,
-    max_group_bytes,
+    Manifest,
     part_name,
     submission_prefix,
 )
@@ -37,15 +36,18 @@ class Submission:
     """
 
     def __init__(
-        self, bucket: Bucket, prefix: str, manifest: SubmissionManifest, context: WindowContext
+        self, bucket: Bucket, prefix: str, manifest: Manifest, context: WindowContext
     ) -> None:
         self._bucket = bucket
         self._prefix = prefix
         self.context = context
+        self._format = type(manifest)
         self._entries = {entry.number: entry for entry in manifest.groups}
         self.assignment = manifest.assignment
         self.credited_groups = min(unbroken_run(self._entries), context.constants.group_cap)
-        self._unseen_parts = _part_sizes(self._entries[n] for n in range(self.credited_groups))
+        credited = [self._entries[number] for number in range(self.credited_groups)]
+        self.work = [manifest.work(entry, context.constants.group_size) for entry in credited]
+        self._unseen_parts = _part_sizes(credited)
 
     @classmethod
     def open(
@@ -55,9 +57,10 @@ class Submission:
         if record.seal is None:
             raise ProtocolViolationError(f"{hotkey} has sealed nothing to open")
         bucket, prefix = store.open(record.credentials), submission_prefix(hotkey, context.window)
-        data = bucket.read(prefix + MANIFEST_FILE, SubmissionManifest.MAX_BYTES)
+        kind = FORMATS[context.revision.submission_format]
+        data = bucket.read(prefix + MANIFEST_FILE, kind.MAX_BYTES)
         try:
-            manifest = SubmissionManifest.open(data, hotkey, context.window, record.seal.digest)
+            manifest = kind.open(data, hotkey, context.window, record.seal.digest)
         except UnknownRevisionError:
             # We know the policy's revision, so we know every format that it allows.
             raise MalformedError("the manifest's format is not this revision's") from None
@@ -75,12 +78,13 @@ class Submission:
         return cls(bucket, prefix, manifest, context)
 
     def group(self, number: int) -> Group:
-        """Fetch one group."""
-        context = self.context
-        limit = max_group_bytes(context.policy.context_length, context.constants.group_size)
-        return read_group(
-            self._read_range, self._entries[number], context.constants.group_size, limit
-        )
+        """Fetch one of the credited groups, which must be the work that the manifest says."""
+        policy, size = self.context.policy, self.context.constants.group_size
+        entry = self._entries[number]
+        group = read_group(self._read_range, self._format, entry, size, policy.context_length)
+        if (work := self.context.revision.group_work(group, policy)) != self.work[number]:
+            raise MalformedError(f"its work is {work:,}, and {self.work[number]:,} was sealed")
+        return group
 
     def require_delivered(self, keep_going: Callable[[], object] = lambda: None) -> None:
         """Raise `OutageError` unless each part of the credited groups is there at its full size.
@@ -119,12 +123,16 @@ def _part_sizes(entries: Iterable[GroupEntry]) -> dict[str, int]:
 
 
 def read_group(
-    read_range: Callable[[str, int, int], bytes], entry: GroupEntry, group_size: int, limit: int
+    read_range: Callable[[str, int, int], bytes],
+    kind: type[Manifest],
+    entry: GroupEntry,
+    group_size: int,
+    context_length: int,
 ) -> Group:
     """Read a group by its entry, and check it against the sealed hash."""
-    if entry.length > limit:
+    if entry.length > (limit := kind.max_group_bytes(context_length, group_size)):
         raise MalformedError(f"the group has {entry.length:,} bytes, over {limit:,}")
     data = read_range(part_name(entry.part), entry.offset, entry.length)
     if sha256_hex(data) != entry.sha256:
         raise BrokenSealError(f"group {entry.number} is not the one that was sealed")
-    return decode_group(entry.number, data, group_size)
+    return kind.decode_group(entry.number, data, group_size)

@@ -13,12 +13,11 @@ from grail.protocol.errors import OutageError
 from grail.protocol.hashing import sha256_hex
 from grail.protocol.revision import unbroken_run
 from grail.protocol.seeds import Assignment
-from grail.submissions.format import (
+from grail.submissions import FORMATS
+from grail.submissions.manifest import (
     CHECKPOINT_FILE,
     MANIFEST_FILE,
     GroupEntry,
-    SubmissionManifest,
-    encode_group,
     miner_prefix,
     part_name,
     submission_prefix,
@@ -60,6 +59,7 @@ class SubmissionWriter:
         self._hotkey = hotkey
         self._context = context
         self.assignment = context.assignment(hotkey.address, noise)
+        self._format = FORMATS[context.revision.submission_format]
         self._part_bytes = part_bytes
         self._prefix = submission_prefix(hotkey.address, context.window)
         self._part = 0
@@ -75,21 +75,23 @@ class SubmissionWriter:
         return sum(entry.length for entry in self._entries)
 
     def add(self, group: Group) -> None:
-        """Sign a graded and proved group, and add it."""
-        signed = sign_group(self._hotkey, self._context.proof, self.assignment, group)
-        self.add_encoded(group.number, encode_group(signed))
+        """Add a group. If it has claims, they are signed."""
+        context = self._context
+        if context.proof.has_claims:
+            group = sign_group(self._hotkey, context.proof, self.assignment, group)
+        work = context.revision.group_work(group, context.policy)
+        self.add_encoded(group.number, self._format.encode_group(group), work)
 
-    def add_encoded(self, number: int, data: bytes) -> None:
+    def add_encoded(self, number: int, data: bytes, work: int = 1) -> None:
         """Add a group's bytes to the current part, and upload that if it is full."""
-        self._entries.append(
-            GroupEntry(
-                number=number,
-                part=self._part,
-                offset=len(self._buffer),
-                length=len(data),
-                sha256=sha256_hex(data),
-            )
+        place = GroupEntry(
+            number=number,
+            part=self._part,
+            offset=len(self._buffer),
+            length=len(data),
+            sha256=sha256_hex(data),
         )
+        self._entries.append(self._format.entry(place, work))
         self._buffer += data
         if len(self._buffer) >= self._part_bytes:
             try:
@@ -101,7 +103,8 @@ class SubmissionWriter:
         """Upload the rest and the manifest. The seal counts once it is on chain."""
         self._flush()
         assignment = self.assignment
-        envelope = SubmissionManifest(
+        envelope = self._format(
+            format=self._context.revision.submission_format,
             hotkey=assignment.hotkey,
             window=assignment.window,
             checkpoint=assignment.checkpoint,

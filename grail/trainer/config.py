@@ -8,11 +8,19 @@ from grail.config import AnyCase, Config, setting
 from grail.envs.config import GraderConfig
 from grail.protocol.constants import MAINNET
 from grail.protocol.policy import (
+    DEFAULT_OUTLIER_RATE,
     DEFAULT_TOLERANCES,
     MAX_PROMPT_CHARS,
+    MAX_TOKENS,
     AnswerFormat,
+    AuditTokens,
+    Burn,
+    CostLength,
+    Demand,
+    GroupSize,
     Margin,
     MeanMargin,
+    OutlierRate,
     ProofName,
     SketchError,
     ThinkingMode,
@@ -82,6 +90,19 @@ class PolicyConfig(Config):
     chat_template: Annotated[str, AfterValidator(_template_text)] = setting(
         "", "For a [base model](answers.md#base-models): `base`, `chatml`, a Jinja file or its text"
     )
+    revision: int = setting(1, "The [protocol's](protocol.md). A new subnet takes 2", ge=1, le=2)
+    burn: Burn = setting(MAINNET.burn, "The share of the emission that miners never get")
+    demand: Demand | None = setting(
+        None, "The work a window that has a fixed price. By default, what the trainer consumes"
+    )
+    group_size: GroupSize = setting(MAINNET.group_size, "The episodes of one problem")
+    cost_length: CostLength | None = setting(
+        None, "The position at which a token is twice the work. By default, from the model's shape"
+    )
+    audit_tokens: AuditTokens = setting(2_000_000, "A validator's budget for one window")
+    tolerance_outlier_rate: OutlierRate = setting(
+        DEFAULT_OUTLIER_RATE, "The share of honest tokens that may be over the margin"
+    )
     proof: Annotated[ProofName, AnyCase] = setting(
         "v6", "Or `v5`. Read [what it misses](security.md#what-v5-does-not-catch) first"
     )
@@ -94,7 +115,7 @@ class PolicyConfig(Config):
     tolerance_sketch_error: SketchError = setting(
         DEFAULT_TOLERANCES.sketch_error, "A rollout's sketch error"
     )
-    gen_max_tokens: int = setting(2048, "The longest completion", ge=1, le=MAINNET.token_cap)
+    gen_max_tokens: int = setting(2048, "The longest completion", ge=1, le=MAX_TOKENS)
     gen_temperature: float = setting(0.7, "The sampling temperature", ge=0.01, le=2)
     gen_top_p: float = setting(1, "Must be 1 under proof v6", gt=0, le=1)
     gen_top_k: int = setting(0, "Must be 0 under proof v6", ge=0, le=1000)

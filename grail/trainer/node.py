@@ -191,7 +191,7 @@ class TrainerNode:
         elif policy:
             log.warning("the origin is another than the announced run's: a new run starts")
         source = best.folder if best else self._origin()
-        self._policy = self._run.policy(source, self._subnet.constants.revision)
+        self._policy = self._run.policy(source)
         self._side_files = self._run.side_files(source)
         self.publisher.data.datasets = self._run.mix.datasets
         if policy:

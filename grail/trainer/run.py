@@ -17,7 +17,6 @@ from grail.generate.engine import Engine
 from grail.generate.evaluate import evaluate
 from grail.model.files import CONFIG_FILE, TOKENIZER_FILES, read_json, resolve_model
 from grail.model.tokenizer import Tokenizer
-from grail.protocol.constants import MAINNET
 from grail.protocol.errors import ConfigError
 from grail.protocol.hashing import tagged_hash
 from grail.protocol.policy import Policy, Sampling, Tolerances
@@ -25,6 +24,7 @@ from grail.protocol.schema import describe
 from grail.runtime.files import expand_home
 from grail.telemetry.events import Events
 from grail.trainer.config import RunConfig
+from grail.trainer.market import market_of
 from grail.trainer.policy_changes import kept_mix, names_all_data, settings_of
 
 log = logging.getLogger(__name__)
@@ -88,23 +88,26 @@ class Run:
         config = read_config(folder) | {"dtype": "bfloat16", "torch_dtype": "bfloat16"}
         return files | self.mix.files() | {CONFIG_FILE: json.dumps(config, indent=2).encode()}
 
-    def policy(self, folder: Path, revision: int = MAINNET.revision) -> Policy:
+    def policy(self, folder: Path) -> Policy:
         """Return the policy for the model in `folder`, unless miners could not work under it."""
-        self.require_publishable(revision)
-        return self.task(folder, revision).policy
+        self.require_publishable()
+        return self.task(folder).policy
 
-    def require_publishable(self, revision: int = MAINNET.revision) -> None:
-        """Raise `ConfigError` if a network under this revision cannot use our environments."""
-        require_shared_grading((c.kind for c in parse_choices(self.config.env_id)), revision)
+    def require_publishable(self) -> None:
+        """Raise `ConfigError` if a network under our revision cannot use our environments."""
+        kinds = (choice.kind for choice in parse_choices(self.config.env_id))
+        require_shared_grading(kinds, self.config.revision)
 
-    def task(self, folder: Path, revision: int = MAINNET.revision) -> Task:
+    def task(self, folder: Path) -> Task:
         """Open that policy's task, with its held-out rows."""
         config, longest = self.config, self.config.trainer_max_length
-        context = read_json(folder / CONFIG_FILE).get("max_position_embeddings")
+        model = read_json(folder / CONFIG_FILE)
+        context = model.get("max_position_embeddings")
         try:
             policy = Policy(
                 run_id=self.id,
-                revision=revision,
+                revision=config.revision,
+                market=market_of(config, model, 8) if config.revision == 2 else None,
                 proof=config.proof,
                 envs=self.mix.specs,
                 sampling=Sampling(

@@ -39,6 +39,7 @@ class SampleResult:
     """What is kept of a verified sample, once its groups have been let go."""
 
     credited_groups: int
+    work: int
     verdicts: list[Verdict]
     fingerprints: list[Fingerprint]  # if the proof rejects copies
 
@@ -49,17 +50,19 @@ class Sample:
 
     submission: Submission
     challenge: bytes
-    slots: dict[int, list[int]]  # by group
+    points: dict[int, list[int]]  # by group
 
     _groups: dict[int, Group | Breach] = field(default_factory=dict, init=False)
     _upload_times: dict[int, float] = field(default_factory=dict, init=False)
 
     @classmethod
     def draw(cls, submission: Submission, challenge: bytes, size: int) -> "Sample":
-        """Draw `size` slots of a submission."""
-        hotkey, groups = submission.assignment.hotkey, submission.credited_groups
-        slots = submission.context.revision.audit_sample(challenge, hotkey, groups, size)
-        return cls(submission, challenge, slots)
+        """Draw a sample of this size from a submission."""
+        hotkey, context = submission.assignment.hotkey, submission.context
+        points = context.revision.audit_sample(
+            challenge, hotkey, submission.work, size, context.policy
+        )
+        return cls(submission, challenge, points)
 
     def fetch(self) -> None:
         """Fetch the groups that have not arrived yet, and see that all the others are uploaded.
@@ -70,10 +73,10 @@ class Sample:
 
         def require_time() -> None:
             if time.monotonic() > deadline:
-                arrived = f"{len(self._groups)} of {len(self.slots)} sampled groups"
+                arrived = f"{len(self._groups)} of {len(self.points)} sampled groups"
                 raise OutageError(f"the bucket is too slow, with {arrived} fetched")
 
-        for number in self.slots.keys() - self._groups.keys():
+        for number in self.points.keys() - self._groups.keys():
             require_time()
             group = self._fetch_group(number)
             if self.submission.context.proof.rejects_copies and isinstance(group, Group):
@@ -84,11 +87,11 @@ class Sample:
     def verify(self, verifier: Verifier) -> SampleResult:
         """Verify every slot of the fetched sample."""
         hotkey, deadline = self.submission.assignment.hotkey, time.monotonic() + GRADING_SECONDS
-        result = SampleResult(self.submission.credited_groups, [], [])
-        for number, slots in self.slots.items():
+        result = SampleResult(self.submission.credited_groups, sum(self.submission.work), [], [])
+        for number, points in self.points.items():
             group = self._groups[number]
             if isinstance(group, Breach):
-                result.verdicts.extend(Verdict.rejected(number, slot, group) for slot in slots)
+                result.verdicts.extend(Verdict.rejected(number, slot, group) for slot in points)
                 continue
             verdicts = self._verify_group(verifier, group, time.monotonic() < deadline)
             result.verdicts.extend(verdicts)
@@ -107,13 +110,15 @@ class Sample:
             return Breach(check="format", detail=str(error), conclusive=True)
 
     def _verify_group(self, verifier: Verifier, group: Group, may_grade: bool) -> list[Verdict]:
-        assignment, slots = self.submission.assignment, self.slots[group.number]
+        assignment, context = self.submission.assignment, self.submission.context
+        slots = context.revision.slots_at(group, self.points[group.number], context.policy)
+        distinct = list(dict.fromkeys(slots))
         try:
-            results = verifier.verify(assignment, group, slots, self.challenge, may_grade)
+            results = verifier.verify(assignment, group, distinct, self.challenge, may_grade)
         except Exception:  # our device failed, in any way: that is nobody's fault
             log.exception("cannot verify group %d of %s", group.number, assignment.hotkey)
             return [Verdict(group=group.number, slot=s, outcome=Outcome.UNDECIDED) for s in slots]
-        return [result.verdict for result in results]
+        return [results[distinct.index(slot)].verdict for slot in slots]
 
 
 @dataclass
@@ -136,7 +141,7 @@ class Audit:
     def __post_init__(self) -> None:
         # From the seals alone, so that what a validator can read has no bearing on any sample.
         claims = {hotkey: record.sealed_groups for hotkey, record in self.records.items()}
-        self._sizes = self.context.revision.audit_sizes(claims)
+        self._sizes = self.context.revision.audit_sizes(claims, self.context.policy)
 
     def run(self) -> list[MinerAudit]:
         """Return each miner's audit. Those who are not reached in time are undecided."""
@@ -223,7 +228,7 @@ class Audit:
             hotkey=hotkey,
             claimed=groups * context.constants.group_size,
             verdicts=verdicts,
-            credit=context.revision.window_credit(groups, verdicts, context.policy.sampling),
+            credit=context.revision.window_credit(result.work, verdicts, context.policy),
         )
 
 

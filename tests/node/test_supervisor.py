@@ -14,7 +14,7 @@ from grail.network.lease import LIFE_BLOCKS, Lease
 from grail.node.supervisor import holding
 from grail.protocol.errors import ConfigError
 from grail.reports import prune_reports
-from grail.submissions.format import submission_prefix
+from grail.submissions.manifest import submission_prefix
 from grail.submissions.writer import prune_submissions
 
 FIRST, SECOND = "1" * 64, "2" * 64

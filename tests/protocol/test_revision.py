@@ -5,7 +5,8 @@ from math import comb
 import pytest
 
 from grail.proof import PROOFS
-from grail.protocol.revision import Tally, allowed_rejections, revision_for, unbroken_run
+from grail.protocol.revision import Tally, revision_for, unbroken_run
+from grail.protocol.revision.one import allowed_rejections
 from grail.protocol.verdict import Breach, Outcome, Verdict
 from tests.support.records import policy, sampling, vectors
 
@@ -28,10 +29,10 @@ def verdicts(*outcomes, **fields):
 
 def test_credit_is_capped_and_then_scaled_by_the_pass_rate():
     audit = verdicts(ACCEPTED, ACCEPTED, ACCEPTED, REJECTED)
-    assert REVISION.window_credit(10, audit, sampling()) == 120
-    assert REVISION.window_credit(313, audit, sampling()) == 3750
-    assert REVISION.window_credit(0, [], sampling()) == 0
-    assert REVISION.window_credit(10, verdicts(ACCEPTED, UNDECIDED), sampling()) is None
+    assert REVISION.window_credit(10 * 16, audit, policy()) == 120
+    assert REVISION.window_credit(313 * 16, audit, policy()) == 3750
+    assert REVISION.window_credit(0 * 16, [], policy()) == 0
+    assert REVISION.window_credit(10 * 16, verdicts(ACCEPTED, UNDECIDED), policy()) is None
 
 
 def test_a_mean_credit_counts_absence_as_zero_and_leaves_out_the_undecided():
@@ -80,7 +81,14 @@ def test_leaving_the_draw_costs_half_of_the_work_that_it_may_have_spared():
     accepted = verdicts(*[ACCEPTED] * 63, tokens=1000)
     for check, lost in [("draw", 3), ("logprobs", 1)]:
         cut = verdicts(REJECTED, tokens=2000, breaches=(Breach(check=check, detail=""),))
-        assert REVISION.window_credit(4, accepted + cut, sampling(max_tokens=8000)) == 64 - lost
+        assert (
+            REVISION.window_credit(
+                4 * 16,
+                accepted + cut,
+                policy(sampling=sampling(max_tokens=8000), context_length=9000),
+            )
+            == 64 - lost
+        )
 
 
 def test_strained_stops_are_evidence_and_v5s_likelihood_checks_are_not():
@@ -98,12 +106,12 @@ def test_credit_covers_the_unbroken_run(numbers, credited):
 
 
 def test_the_budget_is_shared_by_claim_within_its_bounds():
-    assert REVISION.audit_sizes({"big": 60_000, "one": 1, "none": 0}) == {
+    assert REVISION.audit_sizes({"big": 60_000, "one": 1, "none": 0}, policy()) == {
         "big": 64,
         "one": 7,
         "none": 0,
     }
-    sizes = REVISION.audit_sizes({str(n): 313 for n in range(255)} | {"small": 1})
+    sizes = REVISION.audit_sizes({str(n): 313 for n in range(255)} | {"small": 1}, policy())
     assert (sizes["0"], sizes["small"]) == (8, 4)
 
 
@@ -112,7 +120,7 @@ def test_a_sample_has_its_size_and_is_spread_over_groups():
     for _ in range(200):
         groups = rng.randint(1, 100)
         size = rng.randint(1, min(64, 16 * groups))
-        sample = REVISION.audit_sample(rng.randbytes(32), "miner", groups, size)
+        sample = REVISION.audit_sample(rng.randbytes(32), "miner", [16] * groups, size, policy())
         counts = [len(set(slots)) for slots in sample.values()]
         assert sum(counts) == size
         assert len(sample) == min(size, groups)
@@ -123,7 +131,9 @@ def test_no_slot_is_safe_from_the_audit():
     hits = Counter(
         (group, slot)
         for n in range(4000)
-        for group, slots in REVISION.audit_sample(n.to_bytes(2), "miner", 8, 4).items()
+        for group, slots in REVISION.audit_sample(
+            n.to_bytes(2), "miner", [16] * 8, 4, policy()
+        ).items()
         for slot in slots
     )
     assert len(hits) == 8 * 16

@@ -13,6 +13,8 @@ import torch
 from safetensors.torch import load_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
+from grail.protocol.errors import ConfigError
+from tests.support.commands import in_process
 from tests.support.release import (
     TODAY,
     assert_kept,
@@ -123,7 +125,7 @@ def printed(output, name, statuses=(0,)):
 
 def save_of(folder, scratch):
     """A trainer's progress and tensors."""
-    [save] = folder.glob("state/save-*")
+    save = max(folder.glob("state/save-*"))
     dcp_to_torch_save(save, scratch / "save.pt")
     return read_json(save / "progress.json"), torch.load(scratch / "save.pt")
 
@@ -166,7 +168,9 @@ def test_it_exports_the_same_checkpoint(outputs, run):
     hashes = [c["weights_hash"] for c in read_json(run / "summary.json")["checkpoints"]]
     assert hashes.index(weights_hash) > 0  # so it was built from deltas
     released, today = (output.folder / "model" for output in outputs)
-    for file in released.iterdir():
+    rows = set(released.glob("data-*"))  # which are no part of a model
+    assert rows and not list(today.glob("data-*"))
+    for file in set(released.iterdir()) - rows:
         assert (today / file.name).read_bytes() == file.read_bytes(), file.name
 
 
@@ -176,6 +180,14 @@ def test_it_exports_the_same_rollouts(outputs):
     assert set(released.schema) <= set(today.schema)
     assert not differences(released.schema.metadata, today.schema.metadata)
     assert released.num_rows == 2 * 32 and not differences(released.to_pylist(), today.to_pylist())
+
+
+def test_its_offline_run_has_a_report_and_says_why_it_has_no_export(outputs, tmp_path, monkeypatch):
+    folder, page = outputs[0].folder / "offline", tmp_path / "page.html"
+    in_process(monkeypatch, "report", folder, "-o", page)
+    assert f"{STEPS} steps" in page.read_text() and "kept no rollouts" in page.read_text()
+    with pytest.raises(ConfigError, match="no rollouts to export"):
+        in_process(monkeypatch, "export", folder, "-o", tmp_path / "rows.jsonl")
 
 
 def test_its_report_says_all_that_the_releases_does(outputs):
@@ -243,6 +255,8 @@ def test_an_offline_run_goes_on_as_it_would_under_the_release(outputs, quiz, tmp
 
     expected, events = (read_lines(folder / "events.jsonl") for folder in (theirs, ours))
     assert [e["step"] for e in named(events, "trained")] == list(range(1, MORE_STEPS + 1))
+    final = events.pop()  # which the release did not make
+    assert (final["event"], final["step"]) == ("evaluated", MORE_STEPS)
     for name in {event["event"] for event in expected}:
         old, new = named(expected, name), named(events, name)
         assert_kept(key_paths(old), key_paths(new[-1:]))

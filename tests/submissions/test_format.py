@@ -8,7 +8,7 @@ from grail.proof.v6 import ProofV6, sketch_size
 from grail.protocol.episode import Call, Episode, Evidence, Group
 from grail.protocol.errors import MalformedError
 from grail.protocol.seeds import Assignment
-from grail.submissions.format import decode_group, encode_group, max_group_bytes
+from grail.submissions.proved import ProvedManifest
 
 ASSIGNMENT = Assignment("hotkey", 30, b"r", "c", "sglang")
 
@@ -38,11 +38,15 @@ def content(group):
 def test_groups_round_trip():
     for seed in range(50):
         group = random_group(seed)
-        assert content(decode_group(7, encode_group(group), 16)) == content(group)
+        assert content(
+            ProvedManifest.decode_group(7, ProvedManifest.encode_group(group), 16)
+        ) == content(group)
 
 
 def test_the_largest_honest_group_is_within_the_limit():
-    assert len(encode_group(random_group(0, [511] * 16))) < max_group_bytes(512, 16)
+    assert len(
+        ProvedManifest.encode_group(random_group(0, [511] * 16))
+    ) < ProvedManifest.max_group_bytes(512, 16)
 
 
 @pytest.mark.parametrize(
@@ -58,18 +62,18 @@ def test_the_largest_honest_group_is_within_the_limit():
     ],
 )
 def test_a_wrong_column_is_named(column, change, message):
-    columns = load(encode_group(random_group(0)))
+    columns = load(ProvedManifest.encode_group(random_group(0)))
     with pytest.raises(MalformedError, match=message):
-        decode_group(7, save(columns | {column: change(columns.get(column))}), 16)
+        ProvedManifest.decode_group(7, save(columns | {column: change(columns.get(column))}), 16)
 
 
 def test_damage_is_refused_or_decodes_but_never_crashes():
-    rng, whole, refused = random.Random(0), encode_group(random_group(0)), 0
+    rng, whole, refused = random.Random(0), ProvedManifest.encode_group(random_group(0)), 0
     for _ in range(3000):
         data = bytearray(whole[: rng.choice([len(whole), rng.randrange(1, len(whole))])])
         data[rng.randrange(min(len(data), 1200))] = rng.randrange(256)
         try:
-            assert len(decode_group(7, bytes(data), 16).episodes) == 16
+            assert len(ProvedManifest.decode_group(7, bytes(data), 16).episodes) == 16
         except MalformedError:
             refused += 1
     assert 1500 < refused < 3000

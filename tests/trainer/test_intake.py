@@ -31,7 +31,7 @@ from grail.rl.distributed import WorkerGroup
 from grail.rl.limits import Limits
 from grail.rl.state import Progress
 from grail.rl.trainer import Trainer
-from grail.submissions.format import encode_group
+from grail.submissions.proved import ProvedManifest
 from grail.submissions.writer import SubmissionWriter
 from grail.telemetry.events import Events
 from grail.trainer.collector import Collector
@@ -154,7 +154,9 @@ class World:
 
     def flood(self, miner):
         """Seal the cap in flat, unsigned groups of one token."""
-        self.seal(miner, CAP, junk=encode_group(one_token(np.array([WORD], np.int32))))
+        self.seal(
+            miner, CAP, junk=ProvedManifest.encode_group(one_token(np.array([WORD], np.int32)))
+        )
 
     def credit(self, groups):
         """Report that the miners earned this many groups in the window before."""

@@ -11,7 +11,7 @@ from grail.checkpoint.feed import CheckpointFeed
 from grail.localnet.cheats import MINERS
 from grail.protocol.constants import LOCAL
 from grail.protocol.errors import OutageError, SetUpError
-from grail.protocol.revision import Revision
+from grail.protocol.revision.one import Revision1
 from grail.validator.history import History
 
 
@@ -88,7 +88,7 @@ def test_a_lost_history_is_rebuilt_from_our_reports(net, caplog):
         damage(path)
         restarted = net.validator()
         assert restarted.next_window() == 90
-        assert restarted.history.mean_credits(60, Revision(LOCAL)) == expected
+        assert restarted.history.mean_credits(60, Revision1(LOCAL)) == expected
         assert restarted.history.gated(60) == {net.address("cheat"): 390}
         assert "rebuilt from our reports" in caplog.text
         assert ("history.damaged" in caplog.text) == (name not in ("deleted", "stale"))
@@ -144,7 +144,7 @@ def test_a_running_validator_keeps_its_history_whatever_the_disk_does(net, runni
 
     (state / "history.new").unlink(missing_ok=True)
     running.validate(120)
-    assert History(state / "history.sqlite", LOCAL).mean_credits(120, Revision(LOCAL)) == {
+    assert History(state / "history.sqlite", LOCAL).mean_credits(120, Revision1(LOCAL)) == {
         net.address("miner"): 16
     }
 

@@ -15,6 +15,7 @@ from grail.protocol.constants import LOCAL
 from grail.protocol.errors import OutageError
 from grail.protocol.policy import Policy
 from grail.protocol.revision import Revision
+from grail.protocol.revision.one import Revision1
 from grail.reports import read_report
 from grail.submissions.writer import SubmissionWriter
 from grail.verifier import Verifier
@@ -55,7 +56,7 @@ def test_a_window_with_a_bad_policy_is_skipped_before_any_counter_moves(
     miner.mine(60)
     validator.validate(60)
     assert caplog.text.count("skipping window 60") == 2 and message in caplog.text
-    assert validator.history.mean_credits(60, Revision(LOCAL)) == {net.address("miner"): 32}
+    assert validator.history.mean_credits(60, Revision1(LOCAL)) == {net.address("miner"): 32}
     assert validator.next_window() == 90
 
 
@@ -106,7 +107,7 @@ def test_out_of_time_it_leaves_the_last_in_order_undecided(net, monkeypatch):
 
     monkeypatch.setattr(Verifier, "verify", slowly)
     report = net.report(validator)
-    order = Revision(LOCAL).audit_order(bytes.fromhex(report.challenge), map(net.address, "abcd"))
+    order = Revision1(LOCAL).audit_order(bytes.fromhex(report.challenge), map(net.address, "abcd"))
     assert [(a.hotkey, a.credit) for a in report.miners] == list(
         zip(order, [32, 32, None, None], strict=True)
     )
@@ -180,7 +181,7 @@ def test_a_chain_outage_mid_window_is_ridden_out(net, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         validator.run()
     assert outages == [0]
-    assert validator.history.mean_credits(30, Revision(LOCAL)) == {net.address("miner"): 32}
+    assert validator.history.mean_credits(30, Revision1(LOCAL)) == {net.address("miner"): 32}
 
 
 @pytest.mark.parametrize(
@@ -255,7 +256,9 @@ def test_parts_that_the_audit_does_not_name_must_be_there_too(net, monkeypatch, 
     miner.seal(context, writer)
     validator, advance = net.validator(), net.ledger.advance
     challenge = validator.subnet.challenge_randomness(30)
-    [named] = context.revision.audit_sample(challenge, net.address("miner"), 2, 1)
+    [named] = context.revision.audit_sample(
+        challenge, net.address("miner"), [16, 16], 1, context.policy
+    )
     [part] = net.folder.glob(f"store/*/submissions/*/*/part-000{1 - named}.bin")
     data = part.read_bytes()
     if fault == "no listing":

@@ -7,12 +7,13 @@ import pytest
 
 from grail.protocol.constants import LOCAL, MAINNET
 from grail.protocol.errors import ConfigError
-from grail.protocol.revision import Revision, Tally
+from grail.protocol.revision import Tally
+from grail.protocol.revision.one import Revision1
 from grail.protocol.verdict import Breach, Outcome, Verdict
 from grail.reports import MinerAudit
 from grail.validator.history import History
 
-REVISION = Revision(MAINNET)
+REVISION = Revision1(MAINNET)
 MINER = "5" * 48
 FAILURE = Breach(check="draw", detail="", conclusive=True)
 REJECTION = (Verdict(group=0, slot=0, outcome=Outcome.REJECTED, breaches=(FAILURE,)),)
@@ -100,7 +101,7 @@ def test_format_1_becomes_format_2_with_all_that_it_held(tmp_path):
     history.record(60, [])
     version, migrated = contents()
     assert version == 2 and rows < migrated
-    assert sorted(History(path, LOCAL).mean_credits(60, Revision(LOCAL)).values()) == [0, 16]
+    assert sorted(History(path, LOCAL).mean_credits(60, Revision1(LOCAL)).values()) == [0, 16]
 
     with closing(sqlite3.connect(path)) as db, db:
         db.execute("DELETE FROM marks WHERE name = 'checksum'")

@@ -15,7 +15,7 @@ from grail.network.signed import Envelope
 from grail.protocol.commitment import SealKind
 from grail.protocol.errors import MalformedError, UnknownRevisionError
 from grail.protocol.hashing import tagged_hash
-from grail.submissions.format import SubmissionManifest, encode_group
+from grail.submissions.proved import ProvedManifest
 from grail.submissions.writer import sign_group
 from tests.support.net import with_episode
 
@@ -28,7 +28,9 @@ def column(name, change):
 
 def encoded(miner, context, group):
     assignment = miner.writer(context).assignment
-    return encode_group(sign_group(miner.subnet.hotkey, context.proof, assignment, group))
+    return ProvedManifest.encode_group(
+        sign_group(miner.subnet.hotkey, context.proof, assignment, group)
+    )
 
 
 def judged(net):
@@ -45,7 +47,7 @@ def reseal(net, miner, edit):
     """Sign and seal an edited manifest."""
     [path] = net.folder.glob(f"store/*/submissions/{net.address('hostile')}/*/manifest.json")
     body = edit(Envelope.decode(path.read_bytes()).body)
-    envelope = Envelope(miner.subnet.hotkey.sign(tagged_hash(SubmissionManifest.KIND, body)), body)
+    envelope = Envelope(miner.subnet.hotkey.sign(tagged_hash(ProvedManifest.KIND, body)), body)
     path.write_bytes(envelope.encode())
     miner.subnet.commit(replace(miner.subnet.own_seal(SealKind.SUBMISSION), digest=envelope.digest))
     return path
@@ -140,7 +142,7 @@ def test_fuzzed_documents_parse_or_are_refused_by_name(net, work):
     report = net.report(net.validator())
     [path] = net.folder.glob(f"store/*/submissions/{net.address('hostile')}/*/manifest.json")
     samples = {
-        SubmissionManifest: Envelope.decode(path.read_bytes()).body,
+        ProvedManifest: Envelope.decode(path.read_bytes()).body,
         type(context.checkpoint.manifest): context.checkpoint.manifest.model_dump_json().encode(),
         type(report): report.model_dump_json().encode(),
     }

@@ -9,7 +9,7 @@ import pytest
 from grail.network.local.store import FolderBucket
 from grail.protocol.constants import LOCAL
 from grail.protocol.errors import OutageError
-from grail.protocol.revision import Revision
+from grail.protocol.revision.one import Revision1
 from grail.verifier import Verifier
 
 
@@ -17,7 +17,7 @@ def test_a_slow_bucket_holds_up_nobody_and_buys_no_undecided_window(net, monkeyp
     for name in "abc":
         net.miner(name).mine(30)
     validator = net.validator()
-    order = Revision(LOCAL).audit_order(
+    order = Revision1(LOCAL).audit_order(
         validator.subnet.challenge_randomness(30), map(net.address, "abc")
     )
     others_done, verified = threading.Event(), []

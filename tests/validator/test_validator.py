@@ -7,7 +7,7 @@ from grail.envs.last_word import LastWord
 from grail.localnet.cheats import MINERS
 from grail.protocol.constants import LOCAL
 from grail.protocol.errors import ConfigError, MissingObjectError, OutageError
-from grail.protocol.revision import Revision
+from grail.protocol.revision.one import Revision1
 from grail.protocol.verdict import Outcome
 from grail.telemetry.events import Events
 from grail.validator.audit import Audit, Sample
@@ -197,7 +197,7 @@ def test_a_poor_window_cannot_hide_behind_the_grader(net, monkeypatch, cause):
     else:
         monkeypatch.setattr("grail.validator.audit.GRADING_SECONDS", -1)
     assert net.audit_of(net.report(validator, 60), "miner").count(Outcome.UNDECIDED) == 16
-    assert validator.history.mean_credits(60, Revision(LOCAL)) == {net.address("miner"): 24}
+    assert validator.history.mean_credits(60, Revision1(LOCAL)) == {net.address("miner"): 24}
 
 
 def test_a_validator_that_cannot_grade_exits(net, monkeypatch):

@@ -11,7 +11,7 @@ from grail.checkpoint.publish import ANCHOR_INTERVAL
 from grail.localnet.plan import TRAINER, Node
 from grail.protocol.constants import LOCAL
 from grail.protocol.errors import GrailError
-from grail.protocol.revision import Revision
+from grail.protocol.revision.one import Revision1
 from grail.validator.history import History
 from tests.support.processes import survivors
 from tools.soak.damage import CHECKPOINT
@@ -70,7 +70,7 @@ class Judge:
 
     def _pay(self) -> dict:
         """Weights are what a validator's reports add up to, and the burn follows the owner."""
-        network, revision, checked = self._network, Revision(LOCAL), 0
+        network, revision, checked = self._network, Revision1(LOCAL), 0
         [changed] = (fault.window for fault in self._storm.faults if fault.kind == "owner")
         span = 2 * LOCAL.history_windows + 1
         for validator in VALIDATORS:

@@ -1,0 +1,116 @@
+"""The seeded draw as a proof of its own, which is all that revision 2 asks for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from grail.model.language_model import LanguageModel
+from grail.model.scoring import Scores, score_calls
+from grail.proof.base import Proof
+from grail.protocol.episode import Call, Episode, Noise
+from grail.protocol.policy import DEFAULT_OUTLIER_RATE, FABRICATED_MEAN_MARGIN
+from grail.protocol.revision.base import binomial_limit
+from grail.protocol.seeds import Assignment
+from grail.protocol.verdict import Breach, Findings
+
+_FALSE_REJECTION = 1e-4  # the chance that an episode has more outliers than its rate explains
+# A margin of this many limits is no outlier of drift, however few there are.
+_GROSS_MARGIN = 8
+
+
+@dataclass(frozen=True)
+class DrawProof(Proof):
+    """An episode is its tokens, and they must be the seeded draw. A miner attaches nothing."""
+
+    version = "v6"
+    checks: ClassVar[tuple[str, ...]] = ("prompt", "tokens", "termination", "draw")
+    honest_rejection_rate = _FALSE_REJECTION
+    has_claims = False
+
+    outlier_rate: float = DEFAULT_OUTLIER_RATE
+
+    def score(self, model: LanguageModel, calls: Sequence[Call], noise: Noise) -> list[Scores]:
+        return score_calls(model, calls, self.sampling, noise)
+
+    def sketch(self, scores: Scores, randomness: bytes) -> bytes:
+        return b""
+
+    def binding(self, assignment: Assignment, group: int, slot: int, episode: Episode) -> bytes:
+        return b""
+
+    def check_ending(self, call: Call) -> Findings:
+        """Require an end at the first stop token or at the limit. The draw judges the stop."""
+        if self.sampling is None or self.stop_ids is None:
+            return {}
+        length, max_tokens = len(call.completion), self.sampling.max_tokens
+        stops = np.flatnonzero(np.isin(call.completion, list(self.stop_ids)))
+        expected = min(int(stops[0]) + 1, max_tokens) if len(stops) else max_tokens
+        if length == expected:
+            return {"termination": None}
+        breach = Breach(
+            check="termination",
+            detail="runs past its end, length" if length > expected else "cut short, length",
+            value=length,
+            limit=expected,
+            position=min(length, expected) - 1,
+            conclusive=True,
+        )
+        return {"termination": breach}
+
+    def check_evidence(
+        self, episode: Episode, scores: Scores, randomness: bytes, challenge: bytes, binding: bytes
+    ) -> Findings:
+        return self.check_sampling(scores)
+
+    def check_sampling(self, scores: Scores) -> Findings:
+        """Require the seeded draw, but for as many outliers as drift explains at this length.
+
+        An early stop is never such an outlier, or miners would choose how long episodes are.
+        """
+        if self.sampling is None or scores.margins is None:
+            return {}
+        margins, limit = scores.margins.numpy(), self.tolerances.margin_limit(self.sampling)
+        worst, outliers = int(margins.argmax()), int((margins > limit).sum())
+        allowed = binomial_limit(len(margins), self.outlier_rate, _FALSE_REJECTION)
+        bound: float
+        if outliers > allowed:
+            detail, value, bound = "tokens over the margin", float(outliers), allowed
+        elif self._stop_exceeds(scores, 1):
+            detail, value, bound, worst = "the stop's margin", margins[-1], limit, len(margins) - 1
+        elif margins[worst] > _GROSS_MARGIN * limit:
+            detail, value, bound = "margin", margins[worst], _GROSS_MARGIN * limit
+        else:
+            return {"draw": None}
+        breach = Breach(
+            check="draw",
+            detail=f"not the seeded draw, {detail}",
+            value=float(value),
+            limit=bound,
+            position=worst,
+            conclusive=self._is_fabricated(scores, _GROSS_MARGIN),
+        )
+        return {"draw": breach}
+
+    def margin_sum(self, scores: Scores) -> float:
+        """Sum the margins, clipped at their limit so that no single token can fail a miner."""
+        if self.sampling is None or scores.margins is None:
+            return 0.0
+        clipped = np.minimum(scores.margins.numpy(), self.tolerances.margin_limit(self.sampling))
+        return float(clipped.sum(dtype=np.float64))
+
+    def _is_fabricated(self, scores: Scores, stop_limits: float) -> bool:
+        """A forged stop is the one edit of a single token that saves the miner work."""
+        if self.sampling is None:
+            return False
+        length = len(scores.logprobs)
+        limit = self.tolerances.mean_margin_limit(self.sampling, length, FABRICATED_MEAN_MARGIN)
+        return self._stop_exceeds(scores, stop_limits) or self.margin_sum(scores) > limit * length
+
+    def _stop_exceeds(self, scores: Scores, limits: float) -> bool:
+        """Return whether the completion ends early, on a margin of more than this many limits."""
+        if self.sampling is None or scores.margins is None:
+            return False
+        margins, limit = scores.margins.numpy(), self.tolerances.margin_limit(self.sampling)
+        return len(margins) < self.sampling.max_tokens and bool(margins[-1] > limits * limit)

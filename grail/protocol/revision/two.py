@@ -1,0 +1,144 @@
+"""Revision 2: work is sampled tokens at their cost, and pay is in proportion to it."""
+
+import math
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+from grail.protocol.constants import Constants
+from grail.protocol.episode import Group
+from grail.protocol.hashing import tagged_int
+from grail.protocol.policy import FABRICATED_MEAN_MARGIN, Policy
+from grail.protocol.revision.base import Revision, Tally, conclusive_breach
+from grail.protocol.verdict import Breach, Outcome, Verdict
+
+# A rejection costs twice its share, or junk of full length would break even.
+_REJECTION_COST = 2
+
+
+def scaled_work(prompt_length: int, tokens: int, cost_length: int) -> int:
+    """Return a call's work times `cost_length`. A token at position p is 1 + p / cost_length."""
+    return tokens * (cost_length + prompt_length) + tokens * (tokens - 1) // 2
+
+
+def total_work(calls: Iterable[tuple[int, int]], cost_length: int) -> int:
+    """Return the work of calls, given each one's prompt length and sampled tokens, rounded down."""
+    return sum(scaled_work(*call, cost_length) for call in calls) // cost_length
+
+
+class Revision2(Revision):
+    """The rules of protocol revision 2."""
+
+    submission_format = 2
+
+    def constants_for(self, policy: Policy) -> Constants:
+        market, constants = policy.require_market(), self.constants
+        return replace(
+            constants,
+            group_size=market.group_size,
+            rollout_cap=constants.max_groups * market.group_size,
+            burn=market.burn,
+        )
+
+    def group_work(self, group: Group, policy: Policy) -> int:
+        calls = ((call.prompt_length, len(call.completion)) for call in group.calls)
+        return total_work(calls, policy.require_market().cost_length)
+
+    def audit_sizes(self, claims: Mapping[str, int], policy: Policy) -> dict[str, int]:
+        """Share the policy's budget of tokens."""
+        groups = {hotkey: min(claim, self.constants.max_groups) for hotkey, claim in claims.items()}
+        budget, total = policy.require_market().audit_tokens, max(1, sum(groups.values()))
+        return {hotkey: budget * sealed // total for hotkey, sealed in groups.items()}
+
+    def audit_sample(
+        self, challenge: bytes, hotkey: str, work: Sequence[int], budget: int, policy: Policy
+    ) -> dict[int, list[int]]:
+        """Cut the work into equal stretches, and draw one unit of work from each."""
+        if not (total := sum(work)):
+            return {}
+        constants, size = self.constants, policy.require_market().group_size
+        # Long episodes are drawn more often, so the mean that counts is weighted by work.
+        affordable = budget * size * total // sum(each * each for each in work)
+        draws = min(max(affordable, constants.audit_min), constants.audit_max, size * len(work))
+        ends, sample = list(accumulate(work)), defaultdict(list)
+        for draw in range(draws):
+            offset = tagged_int("audit-work", challenge, hotkey, draw) % total
+            point = (draw * total + offset) // draws
+            number = bisect_right(ends, point)
+            sample[number].append(point - (ends[number] - work[number]))
+        return dict(sample)
+
+    def slots_at(self, group: Group, points: Sequence[int], policy: Policy) -> list[int]:
+        scale = policy.require_market().cost_length
+        ends = list(
+            accumulate(
+                sum(scaled_work(c.prompt_length, len(c.completion), scale) for c in episode.calls)
+                for episode in group.episodes
+            )
+        )
+        return [bisect_right(ends, point * scale) for point in points]
+
+    def find_failure(
+        self, verdicts: Sequence[Verdict], earlier: Tally, policy: Policy, honest_rate: float
+    ) -> Breach | None:
+        """Fail a miner for fabrication alone. Its record plays no part."""
+        if breach := conclusive_breach(verdicts):
+            return breach
+        margins, tokens = _pooled(verdicts)
+        if not tokens:
+            return None
+        mean = margins / tokens
+        limit = policy.tolerances.mean_margin_limit(policy.sampling, tokens, FABRICATED_MEAN_MARGIN)
+        if mean <= limit:
+            return None
+        detail = "not the seeded draw, mean margin"
+        return Breach(check="draw", detail=detail, value=mean, limit=limit, conclusive=True)
+
+    def window_credit(self, work: int, verdicts: Sequence[Verdict], policy: Policy) -> float | None:
+        """Return the delivered work, less twice the rejected share, and scaled for drift."""
+        if any(verdict.outcome == Outcome.UNDECIDED for verdict in verdicts):
+            return None
+        if not verdicts:
+            return 0.0
+        rejected = sum(verdict.outcome == Outcome.REJECTED for verdict in verdicts) / len(verdicts)
+        return work * max(0, 1 - _REJECTION_COST * rejected) * drift_scale(verdicts, policy)
+
+    def window_pay(
+        self, credits: Mapping[str, float | None], policy: Policy
+    ) -> dict[str, float | None]:
+        """Return each miner's share of the emission: a fixed price up to demand, then a pool."""
+        market = policy.require_market()
+        supply = math.fsum(credit or 0 for credit in credits.values())
+        price = (1 - market.burn) / max(market.demand, supply)
+        return {h: None if credit is None else price * credit for h, credit in credits.items()}
+
+    def weights(self, means: Mapping[str, float], owner: str | None) -> dict[str, float]:
+        """Give each miner its mean share, and the owner the rest."""
+        # The windows that stand in for undecided ones could add up to more than there is.
+        scale = 1 / max(1.0, math.fsum(means.values()))
+        weights = {hotkey: scale * share for hotkey, share in means.items() if hotkey != owner}
+        if owner is not None:
+            weights[owner] = max(0.0, 1 - math.fsum(weights.values()))
+        return weights
+
+
+def drift_scale(verdicts: Sequence[Verdict], policy: Policy) -> float:
+    """Return 1 if an audit's mean margin is within the limit and its noise, else limit over mean.
+
+    Noise only decides whether to scale. Taking it off the mean would favour small audits.
+    """
+    margins, tokens = _pooled(verdicts)
+    tolerances, sampling = policy.tolerances, policy.sampling
+    if not tokens or margins <= tokens * tolerances.mean_margin_limit(sampling, tokens):
+        return 1.0
+    # The reciprocal of a short sum is too large on average, by about one clipped margin's worth.
+    unbiased = margins + tolerances.margin_limit(sampling) / 2
+    return tokens * tolerances.mean_margin / sampling.temperature / unbiased
+
+
+def _pooled(verdicts: Sequence[Verdict]) -> tuple[float, int]:
+    """Return the sum of the clipped margins and their number, counting each slot once."""
+    distinct = {(verdict.group, verdict.slot): verdict for verdict in verdicts}.values()
+    return math.fsum(v.margin_sum for v in distinct), sum(v.tokens for v in distinct)

@@ -1,0 +1,110 @@
+"""Format 2 of a submission: each group as its sampled tokens, packed, and little else."""
+
+import struct
+from typing import Annotated, ClassVar, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import FailFast, Field
+
+from grail.protocol.episode import ASSISTANT, Call, Episode, Group, PromptDigest, Tokens
+from grail.protocol.errors import MalformedError
+from grail.submissions.manifest import GroupEntry, Manifest
+
+ROLES = (ASSISTANT,)
+_HEADER = struct.Struct("<BH")  # bits a token, slots
+_CALL = np.dtype([("role", "u1"), ("prompt", "<u4"), ("hash", "V16"), ("tokens", "<u4")])
+_MAX_BITS = 24
+_MAX_LENGTH = 2**20  # of any context
+_NO_TOKENS = np.empty(0, np.int32)
+
+
+class WorkEntry(GroupEntry):
+    """Says where a group lies, and how much work it is."""
+
+    work: Annotated[int, Field(ge=1, lt=2**38)]
+
+
+class TokenManifest(Manifest):
+    """A manifest of format 2."""
+
+    MAX_BYTES: ClassVar[int] = 4 << 20
+
+    format: Literal[2] = 2
+    groups: Annotated[tuple[WorkEntry, ...], FailFast()]
+
+    def work(self, entry: GroupEntry, group_size: int) -> int:
+        return WorkEntry.model_validate(entry).work
+
+    @staticmethod
+    def entry(place: GroupEntry, work: int) -> GroupEntry:
+        return WorkEntry(**dict(place), work=work)
+
+    @staticmethod
+    def max_group_bytes(context_length: int, group_size: int) -> int:
+        return _HEADER.size + group_size * (2 + _CALL.itemsize + context_length * _MAX_BITS // 8)
+
+    @staticmethod
+    def encode_group(group: Group) -> bytes:
+        calls = np.zeros(len(group.calls), _CALL)
+        for index, call in enumerate(group.calls):
+            prompt = call.prompt_digest or PromptDigest.of(call.prompt)
+            calls[index] = (ROLES.index(call.role), *prompt, len(call.completion))
+        tokens = np.concatenate([call.completion for call in group.calls]).astype("<u4")
+        bits = max(1, int(tokens.max()).bit_length())
+        unpacked = np.unpackbits(tokens.view(np.uint8).reshape(-1, 4), 1, bits, "little")
+        counts = np.array([len(episode.calls) for episode in group.episodes], "<u2")
+        packed = np.packbits(unpacked, bitorder="little")
+        return _HEADER.pack(bits, len(counts)) + b"".join(map(bytes, (counts, calls, packed)))
+
+    @staticmethod
+    def decode_group(number: int, data: bytes, group_size: int) -> Group:
+        counts, calls, packed = _read_sections(data, group_size)
+        tokens = _unpack(packed, data[0], int(calls["tokens"].sum()))
+        decoded = (
+            Call(_NO_TOKENS, sampled, role=ROLES[role], prompt_digest=PromptDigest(length, digest))
+            for (role, length, digest, _), sampled in zip(
+                calls.tolist(), np.split(tokens, np.cumsum(calls["tokens"])[:-1]), strict=True
+            )
+        )
+        episodes = (Episode(tuple(next(decoded) for _ in range(count))) for count in counts)
+        return Group(number, tuple(episodes))
+
+
+def call_lengths(data: bytes, group_size: int) -> list[tuple[int, int]]:
+    """Return each call's prompt length and sampled tokens, without unpacking a group."""
+    lengths: list[tuple[int, int]] = _read_sections(data, group_size)[1][
+        ["prompt", "tokens"]
+    ].tolist()
+    return lengths
+
+
+def _read_sections(data: bytes, group_size: int) -> tuple[list[int], NDArray[np.void], bytes]:
+    """Return each slot's number of calls, the calls, and the packed tokens."""
+    start = _HEADER.size + 2 * group_size
+    if len(data) < start:
+        raise MalformedError("the group ends in its header")
+    bits, slots = _HEADER.unpack_from(data)
+    if not 1 <= bits <= _MAX_BITS or slots != group_size:
+        raise MalformedError(f"the group has {slots} slots, not {group_size}, or {bits}-bit tokens")
+    counts = np.frombuffer(data, "<u2", slots, _HEADER.size).tolist()
+    end = start + sum(counts) * _CALL.itemsize
+    if not min(counts) or len(data) < end:
+        raise MalformedError("the group does not have the stated calls, one or more in each slot")
+    calls = np.frombuffer(data, _CALL, sum(counts), start)
+    for name in ("prompt", "tokens"):
+        if not 1 <= calls[name].min() <= calls[name].max() <= _MAX_LENGTH:
+            raise MalformedError(f"a call's length of {name} is not from 1 to {_MAX_LENGTH:,}")
+    if calls["role"].max() >= len(ROLES):
+        raise MalformedError("a call has a role that the task does not")
+    if len(data) - end != -(-int(calls["tokens"].sum()) * bits // 8):
+        raise MalformedError("the group does not have the stated number of tokens")
+    return counts, calls, data[end:]
+
+
+def _unpack(packed: bytes, bits: int, count: int) -> Tokens:
+    """Each token lies within the four bytes from its first."""
+    words: NDArray[np.uint32] = np.ndarray(len(packed), "<u4", packed + bytes(3), strides=(1,))
+    starts = np.arange(count) * bits
+    tokens: Tokens = (words[starts >> 3] >> (starts & 7) & (1 << bits) - 1).astype(np.int32)
+    return tokens

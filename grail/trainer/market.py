@@ -1,0 +1,37 @@
+"""The market of a policy of revision 2, from the owner's settings and the model's shape."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from grail.protocol.policy import Market
+from grail.protocol.revision.two import total_work
+from grail.trainer.config import PolicyConfig
+
+# What a GPU multiplies in the time that it takes to read one byte of keys and values.
+_FLOPS_PER_BYTE = 140
+
+
+def market_of(config: PolicyConfig, model: Mapping[str, Any], groups_per_window: int) -> Market:
+    """Return the market for a model with this `config.json`, and a trainer of this appetite."""
+    cost_length = config.cost_length or default_cost_length(model)
+    typical = [(0, -(-config.gen_max_tokens // 2))] * config.group_size
+    return Market(
+        burn=config.burn,
+        demand=config.demand or groups_per_window * total_work(typical, cost_length),
+        group_size=config.group_size,
+        cost_length=cost_length,
+        audit_tokens=config.audit_tokens,
+        outlier_rate=config.tolerance_outlier_rate,
+    )
+
+
+def default_cost_length(model: Mapping[str, Any]) -> int:
+    """Return the position at which reading the cache costs a token as much as its products."""
+    hidden, layers, heads = (
+        model[name] for name in ("hidden_size", "num_hidden_layers", "num_attention_heads")
+    )
+    head = model.get("head_dim") or hidden // heads
+    cached = 2 * (model.get("num_key_value_heads") or heads) * head  # values a layer
+    per_layer = hidden * (2 * heads * head + cached + 3 * model["intermediate_size"])
+    weights = layers * per_layer + hidden * model["vocab_size"]
+    return int(min(max(weights // (layers * cached * _FLOPS_PER_BYTE), 64), 2**20))
