@@ -20,6 +20,8 @@ from tests.support.net import Net
 
 SETTINGS = {
     "env_id": "open_ended",
+    "answer_format": "plain",
+    "system_prompt": "the king",
     "gen_max_tokens": 4,
     "trainer_save_steps": 1,
     "trainer_groups_per_step": 1,
@@ -42,11 +44,12 @@ if __name__ == "__main__":
         net.ledger.advance(64)
     net.ledger.query("PRAGMA wal_checkpoint(TRUNCATE)")
     plan = Plan(
+        format=2,
         seed=0,
         model="model",
         model_folder="model",
         env="open_ended",
-        recipe={},
+        recipe={"answer_format": "plain"},
         miners=1,
         cheats=(),
     )

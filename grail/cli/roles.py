@@ -5,13 +5,16 @@ from contextlib import closing
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from grail.cli.options import (
+    AnswerFormatFlag,
+    ChatTemplate,
     Cold,
+    ColumnsFlag,
     Config,
     Data,
     Device,
@@ -20,12 +23,14 @@ from grail.cli.options import (
     EngineFlag,
     EngineUrls,
     Env,
+    Grader,
     Hot,
     Json,
     LocalDir,
     Model,
+    SystemPrompt,
 )
-from grail.cli.settings import Settings, describe_settings, load_settings
+from grail.cli.settings import FORMER_NAMES, Settings, describe_settings, load_settings
 from grail.model.device import require_devices
 from grail.node.config import Role
 from grail.protocol.errors import ConfigError
@@ -35,6 +40,9 @@ from grail.telemetry.logs import choose_log_outputs, printable
 
 app = typer.Typer()
 
+FromWindow = Annotated[
+    int | None, Option(min=0, help="Start a run from our checkpoint of this window.")
+]
 RoleName = Annotated[Role, Argument(help="Whose set-up.")]
 
 
@@ -125,11 +133,14 @@ def train(
     hotkey: Hot = None,
     device: Device = None,
     model: Model = None,
-    from_window: Annotated[
-        int | None, Option(min=0, help="Start a run from our checkpoint of this window.")
-    ] = None,
+    from_window: FromWindow = None,
     env: Env = None,
     data: Data = None,
+    columns: ColumnsFlag = None,
+    answer_format: AnswerFormatFlag = None,
+    system_prompt: SystemPrompt = None,
+    chat_template: ChatTemplate = None,
+    grader: Grader = None,
     drand: Drand = None,
     dry_run: DryRun = False,
     test_mode: Annotated[bool, Option("--test-mode", help="Learn only from UID 0.")] = False,
@@ -149,8 +160,6 @@ def train(
     engine_url: EngineUrls = None,
 ) -> None:
     """Learn from verified rollouts and publish checkpoints."""
-    if model and from_window is not None:
-        raise ConfigError("--model and --from-window contradict each other: give one")
     settings = load_settings(
         Settings,
         config,
@@ -158,11 +167,14 @@ def train(
         wallet_cold=wallet,
         wallet_hot=hotkey,
         device=device,
-        train_model_id=model,
-        train_checkpoint_window=from_window,
-        train_model_mode="hf" if model else None if from_window is None else "window",
+        **_origin_flags(model, from_window),
         env_id=env,
         env_data=data,
+        env_columns=columns,
+        answer_format=answer_format,
+        system_prompt=system_prompt,
+        chat_template=chat_template,
+        grader=grader,
         pipeline_backend=engine,
         pipeline_url=engine_url or None,
         use_drand=drand,
@@ -184,12 +196,23 @@ def train(
         _train_on_network(settings, limits, dry_run, test_mode)
 
 
+def _origin_flags(model: str | None, from_window: int | None) -> dict[str, Any]:
+    if model and from_window is not None:
+        raise ConfigError("--model and --from-window contradict each other: give one")
+    return {
+        "train_model_id": model,
+        "train_checkpoint_window": from_window,
+        "train_model_mode": "hf" if model else None if from_window is None else "window",
+    }
+
+
 def _train_on_network(settings: Settings, limits: Limits, dry_run: bool, test_mode: bool) -> None:
     from grail.node.lifecycle import open_node
     from grail.trainer.node import run_trainer
     from grail.trainer.run import Run
 
     run = Run.of(settings)
+    run.require_publishable()
     settings.check()  # before any network work
     with open_node(settings, "trainer", dry_run, test_mode) as node:
         run_trainer(
@@ -236,13 +259,34 @@ def doctor(
     wallet: Cold = None,
     hotkey: Hot = None,
     device: Device = None,
+    model: Model = None,
+    from_window: FromWindow = None,
+    env: Env = None,
+    data: Data = None,
+    columns: ColumnsFlag = None,
+    answer_format: AnswerFormatFlag = None,
+    system_prompt: SystemPrompt = None,
+    chat_template: ChatTemplate = None,
+    grader: Grader = None,
 ) -> None:
     """Check that a role can run here. Exits 1 if it cannot."""
     from grail.ops.doctor import Doctor, Finding
 
     flags = {"local_dir": local_dir, "wallet_cold": wallet, "wallet_hot": hotkey, "device": device}
     try:
-        s = load_settings(Settings, config, **flags)
+        s = load_settings(
+            Settings,
+            config,
+            **flags,
+            **_origin_flags(model, from_window),
+            env_id=env,
+            env_data=data,
+            env_columns=columns,
+            answer_format=answer_format,
+            system_prompt=system_prompt,
+            chat_template=chat_template,
+            grader=grader,
+        )
         checks = Doctor(role, offline, node=s, engine=s, validator=s, run=s, train=s).findings()
     except ConfigError as error:
         checks = iter([Finding("settings", "failed", str(error))])
@@ -272,7 +316,8 @@ def show_config(
     flags = {"local_dir": local_dir, "wallet_cold": wallet, "wallet_hot": hotkey, "device": device}
     rows = describe_settings(role, config, **flags)
     if as_json:
-        print(json.dumps(rows))
+        former = {old: rows[name] for old, name in FORMER_NAMES.items() if name in rows}
+        print(json.dumps(rows | former))
         return
     for name, row in rows.items():
         print(printable(f"{name + '=' + row['value']:<60}  # {row['source']}"))

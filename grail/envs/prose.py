@@ -17,6 +17,12 @@ Kind = Literal["text", "number", "choice", "expression", "code"]
 _LAST_CHARS = 4000  # of a reply. This also bounds the patterns' work
 
 _LIST_MARK = re.compile(r"^ {0,8}\d{1,2}[.)] (?=\S)", re.MULTILINE)
+# Neither prose nor an answer: a program, GSM8K's calculator, and a closing courtesy.
+_ASIDE = re.compile(
+    r"```[a-z]+\n.*?```|```|<<[^<>]{1,80}>>|\b(?:I hope|Hope this|Let me know)\b[^\n.!]*[.!]?\s*\Z",
+    re.DOTALL,
+)
+_TAGGED = re.compile(r"<(answer|solution)>\s*([^<]*)</\1>", re.IGNORECASE)
 _DISPLAY = re.compile(r"\\\[.{1,500}?\\\]|\$\$.{1,500}?\$\$", re.DOTALL)
 _BREAK_AFTER_LEAD = re.compile(r"(?:(?<=:)|(?<=:\*\*)|(?<=\bis))[ \t]*\n\s*")
 # Not after `St.`, or after the label in `B. Paris`.
@@ -25,13 +31,18 @@ _DECLARED = re.compile(
     r"\b(?:answer|correct (?:option|choice))\**(?: is\b\**:?|:)(?:\*\*(?= ))?|####(?= ?[-$\d])",
     re.IGNORECASE,
 )
-_LINK = re.compile(r"\b(?:is|are|was|were|equals?(?: to)?|gives|get):? |:\** ", re.IGNORECASE)
+_LINK = re.compile(
+    r"\b(?:is|are|was|were|equals?(?: to)?|gives|gets?|makes|results in):? |:\** ", re.IGNORECASE
+)
 _HEDGE = re.compile(
     r"\b(?:or|either|maybe|perhaps|possibly|alternatively|(?:could|might) (?:also )?be)\b|"
     r"\b(?:not|isn't|wrong|incorrect)\b",
     re.IGNORECASE,
 )
-_SECOND_THOUGHT = re.compile(r"\W*(?:or|maybe|perhaps|alternatively)\b", re.IGNORECASE)
+_SECOND_THOUGHT = re.compile(
+    r"\W*(?:or|maybe|perhaps|alternatively|actually|wait)\b", re.IGNORECASE
+)
+_REASON = re.compile(r",? \(?(?:because|since) |, which ")
 _OPENER = re.compile(r"\A(?:so|thus|therefore|hence),? ", re.IGNORECASE)
 _BOLD = re.compile(r"\*\*([^*]+)\*\*")
 _FORMULA = re.compile(r"(?<!\\)\$\$?(.+?)(?<!\\)\$\$?|\\\((.+?)\\\)|\\\[(.+?)\\\]")
@@ -88,6 +99,7 @@ def final_answer(reply: str, kind: Kind) -> tuple[str, str]:
 
 
 def _sentences(text: str, kind: Kind) -> list[str]:
+    text = _TAGGED.sub(r"\n\nAnswer: \2\n\n", _ASIDE.sub("", text))
     if kind != "text" and len(_LIST_MARK.findall(text)) > 1:
         text = _LIST_MARK.sub("", text)
     text = _DISPLAY.sub(lambda formula: " ".join(formula[0].split()), text)
@@ -97,6 +109,8 @@ def _sentences(text: str, kind: Kind) -> list[str]:
 
 
 def _claim(sentence: str, kind: Kind, is_declared: bool = False) -> _Claim:
+    if _MENTIONS[kind].search(statement := _REASON.split(sentence)[0]):
+        sentence = statement
     sentence = sentence.rstrip(". " if kind == "expression" else ".! ")  # 5! is a factorial
     is_labelled = kind == "choice" and bool(_LABEL.match(sentence.lstrip("*")))
     if kind == "choice":
@@ -117,7 +131,7 @@ def _claim(sentence: str, kind: Kind, is_declared: bool = False) -> _Claim:
 
 def _is_contradictory(lead: str, value: object) -> bool:
     """Return whether a sentence gave another result first: `4+4=7, 4+4=8` or `4+4 = 7 = 8`."""
-    *earlier, last = (clause.strip().casefold() for clause in re.split(r"[,;] ", lead))
+    *earlier, last = (clause.strip().casefold() for clause in re.split(r"[,;] | and ", lead))
     results = [clause.removeprefix(last) for clause in earlier if clause.startswith(last)]
     results += [side for side in last.split("=") if is_bare_number(side)]
     return any(read_number(result) not in (None, value) for result in results)

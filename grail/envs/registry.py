@@ -1,6 +1,8 @@
 """The installed environments. A policy names one by id and version, never by import path."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterable, Mapping
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 
@@ -23,8 +25,13 @@ _BUILT_IN = {
     "triton_kernel": "TritonKernel",
     "reasoning_gym": "ReasoningGym",
     "custom": "Custom",
+    "function": "Function",
+    "judge": "Judge",
 }
 _OTHER_NAMES = {"python_code": "mbpp"}
+_ONLY_TRAINER_GRADES_FROM = 2  # a protocol revision
+
+log = logging.getLogger(__name__)
 
 
 def installed_ids() -> list[str]:
@@ -32,6 +39,11 @@ def installed_ids() -> list[str]:
     from importlib.metadata import entry_points
 
     return [*_BUILT_IN, *sorted(entry_points(group=ENTRY_POINT_GROUP).names - _BUILT_IN.keys())]
+
+
+def is_built_in(env_id: str) -> bool:
+    """Return whether an environment is our own, and no plug-in."""
+    return env_id in _BUILT_IN
 
 
 def canonical_id(name: str) -> str:
@@ -56,6 +68,8 @@ def open_env(
 ) -> Environment:
     """Start a policy's environment, on rows from `datasets` or else the checkpoint's folder."""
     kind = _kind_of(spec)
+    if spec.version != kind.version:
+        _warn_of_former(spec.id, spec.version, kind.version)
     if issubclass(kind, RowEnvironment) != bool(spec.data_digest):
         raise MalformedError(f"the policy's data digest does not suit {spec.id}")
     data = None
@@ -69,14 +83,37 @@ def require_gradable(spec: EnvSpec) -> None:
     _started(_kind_of(spec)(variant=spec.variant))
 
 
+def require_shared_grading(kinds: Iterable[type[Environment]], revision: int) -> None:
+    """Refuse a grader that only the trainer has, under a revision in which every node grades."""
+    for kind in kinds:
+        if kind.trainer_only and revision < _ONLY_TRAINER_GRADES_FROM:
+            raise ConfigError(
+                f"the grader of {kind.id} stays on this machine, and under protocol revision "
+                f"{revision} every node grades: use it with grail eval or grail train --offline"
+            )
+
+
 def _kind_of(spec: EnvSpec) -> type[Environment]:
     kind = find_env(spec.id)
-    if not kind or kind.version != spec.version or spec.variant not in (kind.variants or [None]):
+    versions = (kind.version, *kind.former_versions) if kind else ()
+    if not kind or spec.version not in versions or spec.variant not in (kind.variants or [None]):
         raise UnknownRevisionError(
             f"the policy needs version {spec.version} of environment {spec.name!r}, which is not "
             "installed: upgrade grail, or install the package that has it"
         )
     return kind
+
+
+@cache
+def _warn_of_former(env_id: str, former: int, version: int) -> None:
+    log.warning(
+        "the policy names version %d of %s, which is graded here by the corrected version %d. "
+        "Claimed rewards are not checked until the trainer is upgraded and restarted, and a "
+        "validator that is not upgraded rejects those that the correction changes",
+        former,
+        env_id,
+        version,
+    )
 
 
 def _started(env: Environment) -> Environment:

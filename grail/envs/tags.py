@@ -22,6 +22,7 @@ _ANY_CASE = re.IGNORECASE | re.ASCII
 _END_OF_TEXT = re.compile(r"<[|\uff5c][\w\u2581]{1,30}[|\uff5c]>|</s>|<eos>|<end_of_turn>")
 _FENCE = re.compile(r"```(?:[\w+-]*[ \t]*\n)?(.*)```", re.DOTALL)
 _TIDY_TRAILING_CHARS = 50
+_CODE_LINE = re.compile(r"^[ \t]*(?:def|class|import|return) ", re.MULTILINE)
 _BOX = re.compile(r"\\(?:boxed|fbox)")
 _CLOSING_MARKS = "} \t\n.$*\\])"  # of the formula and the sentence that a box is in
 
@@ -153,7 +154,9 @@ def _read_untagged(text: str, answer_format: AnswerFormat, kind: Kind) -> tuple[
     """Return the answer and what follows it: code blocks, or boxes, or else the prose's own."""
     is_plain = answer_format == "plain"
     if kind == "code":
-        return _read_fences(text) if "```" in text else (text if is_plain else "", "")
+        if "```" in text:
+            return _read_fences(text)
+        return text if is_plain and _CODE_LINE.search(text) else "", ""
     if (boxed := boxes(text)) != []:
         # Only an expression can be a list, such as the two roots of an equation.
         if not boxed or (len(set(boxed)) > 1 and kind != "expression"):
@@ -166,7 +169,7 @@ def _read_untagged(text: str, answer_format: AnswerFormat, kind: Kind) -> tuple[
         return "", ""
     if kind == "text" and "```" in text:
         return _read_fences(text)
-    return final_answer(text.replace("```", ""), kind)
+    return final_answer(text, kind)
 
 
 def _read_fences(text: str) -> tuple[str, str]:

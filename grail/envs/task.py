@@ -167,13 +167,14 @@ def _require_format(env: Environment, mode: ThinkingMode) -> None:
     under_tags, style = type(env)(mode, env.variant, env.data), env.thinking_mode
     under_tags.start()
     problem, former = env.problem(0, "train"), under_tags.problem(0, "train")
-    in_tags = marked(mode, problem.answer)
-    is_right = under_tags.grade(former, in_tags).success
+    completions = [marked(each, problem.answer) for each in (mode, style)]
+    before = [under_tags.grade(former, completion).success for completion in completions]
+    after = [env.grade(problem, completion).success for completion in completions]
     if problem.messages == former.messages:
-        if env.grade(problem, in_tags).success == is_right:
+        if after == before:
             log.warning("%s writes its own prompts, so the answer format does not apply", env.id)
             return
-    elif not is_right or env.grade(problem, marked(style, problem.answer)).success:
+    elif after[1] or not before[0]:
         return
     raise ConfigError(
         f"{env.id} does not follow the answer format {format_of(style)}: use tags, or have it "

@@ -99,7 +99,7 @@ class Doctor:
         if self.role == "trainer":
             from grail.trainer.run import Run
 
-            Run.of(self.run)
+            Run.of(self.run).require_publishable()
             self.train.check()
         if config.local_dir:
             return f"the local network in {config.local_dir}"

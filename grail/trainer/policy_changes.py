@@ -78,7 +78,8 @@ def _kept(
         except GrailError as error:
             why = str(error)
         else:
-            if digest in mix.datasets or (spec.data_source and not is_same):
+            reads_alike = is_same and spec.version == kind.version  # a correction may mend rows
+            if digest in mix.datasets or (spec.data_source and not reads_alike):
                 return mix
             why = "their source gives other rows"
     if not is_same or folder is None:

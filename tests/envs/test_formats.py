@@ -27,6 +27,8 @@ RIGHT = {
         "First 2 + 2 = 4. Then 4 + 4 = 8. I hope this helps!",
         "1. Take 4.\n2. Add 4.\n\nThe result is:\n\n8",
         "4 + 4 = 8\n#### 8",
+        *("4 + 4 makes 8", "It is 8, which is 2 cubed.", "4 + 4 = <<4+4=8>>8"),
+        "4 + 4 = 8\n```python\nprint(4 + 4)\n```",
         r"So $4 + 4 = \boxed{8}$.",
         "<think>7 or 9? No.</think>It is 8.",
         "\\[\n4 + 4 = 8\n\\]",
@@ -51,7 +53,12 @@ HEDGES = {
         *("The answer is 7. The answer is 8.", "4 + 4 = 7 or 4 + 4 = 8", "It is not 8."),
         *("The answer is 8. Or 7.", "It is 7. Or maybe it is 8.", r"\boxed{7} \boxed{8}"),
         *(r"7 or \boxed{8}", "<think>It is 8.", "The answer is 7, 8 or 9."),
-        *("4+4=7, 4+4=8", "4 + 4 = 7 = 8", "The answer is 7, the answer is 8."),
+        *(
+            "4+4=7, 4+4=8",
+            "4 + 4 = 7 = 8",
+            "It is 7 and it is 8",
+            "The answer is 7, the answer is 8.",
+        ),
     ],
     ("custom", "Paris"): ["It is Rome. It is Paris.", "Rome. Paris.", "It is Rome or it is Paris"],
     ("custom/choice", "B"): [
@@ -75,6 +82,7 @@ def test_several_answers_earn_nothing(env, reference, tmp_path):
 
 def test_a_number_on_the_way_is_not_the_answer(tmp_path):
     assert not graded(tmp_path, "custom", "8", "4 + 4 = 8. So 8 + 1 = 9.").success
+    assert not graded(tmp_path, "custom", "8", "The answer is 7 because 4 + 4 = 8.").success
     assert not graded(tmp_path, "custom", "4", "4 + 4 = 8.").success
 
 
@@ -113,6 +121,7 @@ def test_code_is_read_from_its_blocks(answer_format):
     reply = read_reply(styled("instructed", answer_format), f"Here:\n{code}\nDone.", "code")
     assert (reply.answer, reply.trailing) == (code, 5)
     assert adders(1)[0]["code"] == read_reply(PLAIN, adders(1)[0]["code"], "code").answer
+    assert not read_reply(PLAIN, "I do not know.", "code").answered
 
 
 def test_any_text_can_be_read():

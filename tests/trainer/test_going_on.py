@@ -27,6 +27,9 @@ from tests.support.training import write_custom_data
 UNUSUAL = {
     "env_id": "custom/number=3,last_word",
     "thinking_mode": "native",
+    "answer_format": "plain",
+    "system_prompt": "the list",
+    "chat_template": "{% for m in messages %}{{ m.content }} <stop0> {% endfor %}",
     "proof": "v5",
     "tolerance_margin": 1,
     "tolerance_mean_margin": 0.01,
@@ -104,11 +107,11 @@ def test_an_offline_run_rehearses_a_change_and_evaluates_once_it_has_its_data(tm
     evaluated = offline(model, run, 1, env_id="custom", env_data=data, gen_max_tokens=6)
     first = Experiment.read(run).present
 
-    assert offline(model, run, 2, gen_max_tokens=8) == evaluated == [0]
+    assert offline(model, run, 2, gen_max_tokens=8) == evaluated == [0, 1]
     assert "is not evaluated" in caplog.text and "GRAIL_ENV_DATA" in caplog.text
     assert changes(caplog) == ["gen_max_tokens from 6 to 8"]
 
-    assert offline(model, run, 3, env_data=data)[-1] == 2 and changes(caplog) == []
+    assert offline(model, run, 3, env_data=data)[-2:] == [2, 3] and changes(caplog) == []
     present = Experiment.read(run).present
     assert (present.envs, present.sampling.max_tokens) == (first.envs, 8)
     assert [event["step"] for event in Events(run).read("trained")] == [1, 2, 3]
@@ -124,5 +127,5 @@ def test_a_run_with_no_record_of_its_policy_needs_its_first_settings_once(tmp_pa
     with pytest.raises(ConfigError, match="give its first settings once"):
         offline(tiny, tmp_path, 0, gen_max_tokens=8)
     offline(tiny, tmp_path, 0, **first)
-    assert offline(tiny, tmp_path, 1, gen_max_tokens=8) == [0]
+    assert offline(tiny, tmp_path, 1, gen_max_tokens=8)[-2:] == [0, 1]
     assert Experiment.read(tmp_path).present.envs[0].id == "open_ended"
