@@ -51,10 +51,10 @@ class EngineConfig(Config):
     pipeline_args: Annotated[str, AfterValidator(_shell_words)] = setting(
         "", "More arguments for a launched server, quoted as in a shell"
     )
-    pipeline_vllm_gpu: _Gpus = setting(
-        (), "The GPUs that generate, with any engine. One number starts a run of TP of them"
+    pipeline_engine_gpu: _Gpus = setting(
+        (), "The GPUs that generate. One number starts a run of TP of them"
     )
-    pipeline_vllm_tp: int | None = setting(
+    pipeline_engine_tp: int | None = setting(
         None, "GPUs per server. More GPUs than that make several servers", ge=1, le=64
     )
     pipeline_proof_gpu: _Gpus = setting((), "The GPUs that prove. By default, all the others")

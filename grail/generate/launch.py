@@ -137,8 +137,8 @@ def _require_installed(name: str, python: str) -> None:
 
 
 def _layout(config: EngineConfig, device: DeviceConfig, name: EngineName) -> Layout:
-    generating, proving = config.pipeline_vllm_gpu, config.pipeline_proof_gpu
-    parallelism = config.pipeline_vllm_tp
+    generating, proving = config.pipeline_engine_gpu, config.pipeline_proof_gpu
+    parallelism = config.pipeline_engine_tp
     if one := tuple(int(index) for index in device.device.split(":")[1:]):
         generating, proving = generating or one, proving or one
     if name == "torch":
@@ -181,7 +181,7 @@ def _plan_layout(
     used = [gpu for server in servers for gpu in server]
     proving = proving or [gpu for gpu in everything if gpu not in used] or used[:1]
 
-    for role, gpus in (("VLLM", used), ("PROOF", proving)):
+    for role, gpus in (("ENGINE", used), ("PROOF", proving)):
         if len(set(gpus)) != len(gpus):
             raise ConfigError(f"GRAIL_PIPELINE_{role}_GPU names a GPU twice: name each once")
         if missing := [gpu for gpu in gpus if gpu not in everything]:
@@ -212,13 +212,13 @@ def _servers(
         if parallelism > len(free):
             raise ConfigError(
                 f"tensor parallelism of {parallelism} needs more than the {len(free)} free GPUs: "
-                "lower GRAIL_PIPELINE_VLLM_TP"
+                "lower GRAIL_PIPELINE_ENGINE_TP"
             )
         gpus = free[: max(parallelism, share - share % parallelism)]
     parallelism = parallelism or len(gpus)
     if len(gpus) % parallelism:
         raise ConfigError(
             f"tensor parallelism of {parallelism} does not divide the engine's {len(gpus)} GPUs: "
-            "change GRAIL_PIPELINE_VLLM_TP or GRAIL_PIPELINE_VLLM_GPU"
+            "change GRAIL_PIPELINE_ENGINE_TP or GRAIL_PIPELINE_ENGINE_GPU"
         )
     return tuple(tuple(gpus[n : n + parallelism]) for n in range(0, len(gpus), parallelism))

@@ -310,5 +310,5 @@ def _require_divisible(config: dict[str, Any], parts: int) -> None:
     if heads % parts or (key_heads % parts and parts % key_heads):
         raise EngineError(
             f"tensor parallelism of {parts} does not fit a model with {heads} attention heads and "
-            f"{key_heads} key heads: change GRAIL_PIPELINE_VLLM_TP"
+            f"{key_heads} key heads: change GRAIL_PIPELINE_ENGINE_TP"
         )
