@@ -18,6 +18,7 @@ from grail.generate.torch_engine import TorchEngine
 from grail.model.device import DeviceConfig
 from grail.model.files import resolve_model
 from grail.model.language_model import LanguageModel
+from grail.model.scoring import score_calls
 from grail.protocol.errors import ConfigError
 from grail.protocol.seeds import Assignment
 from grail.rl.advantages import estimate, is_useful
@@ -26,7 +27,7 @@ from grail.rl.config import TrainConfig
 from grail.rl.distributed import WorkerGroup
 from grail.rl.learner import Learner
 from grail.trainer.config import RunConfig
-from grail.trainer.offline import sample_groups, with_logprobs
+from grail.trainer.offline import sample_groups, to_buffer
 from grail.trainer.run import Run
 
 _SYNTHETIC_TENSOR = (4096, 4096)
@@ -68,9 +69,10 @@ def _write_steps(learner: Learner, task: Task, steps: dict[Path, int]) -> None:
 def _groups(model: LanguageModel, task: Task) -> Iterator[BufferedGroup]:
     assignment = Assignment("bench", 0, b"", "", "sglang")
     for number in range(_MAX_GROUPS):
-        [entry] = sample_groups(TorchEngine(model, 1), task, assignment, [number], 0)
-        if is_useful("grpo", entry.group.rewards):
-            yield with_logprobs(model, task, entry)
+        [graded] = sample_groups(TorchEngine(model, 1), task, assignment, [number])
+        if is_useful("grpo", graded.rewards):
+            scores = score_calls(model, graded.group.calls, task.policy.sampling)
+            yield to_buffer(graded, scores, window=0, step=0)
     raise ConfigError(f"{_MAX_GROUPS} groups did not give that many steps: ask for fewer")
 
 

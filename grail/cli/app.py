@@ -11,7 +11,7 @@ import typer
 from typer import Option
 
 from grail import __version__
-from grail.cli import bench, calibrate, checkpoint, env, inspect, localnet, roles
+from grail.cli import bench, calibrate, checkpoint, env, evaluate, inspect, localnet, roles
 from grail.protocol.errors import ConfigError, GrailError
 from grail.runtime.process import end_with_parent
 from grail.runtime.signals import exit_on_sigterm, interrupt_main_thread
@@ -31,6 +31,7 @@ app.command()(calibrate.calibrate)
 app.add_typer(roles.app)
 app.add_typer(inspect.app)
 app.add_typer(env.app)
+app.add_typer(evaluate.app)
 app.add_typer(checkpoint.app, name="checkpoint")
 app.add_typer(bench.app, name="bench")
 

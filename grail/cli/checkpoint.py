@@ -132,7 +132,11 @@ def rollback(
 
 def _announced(settings: Settings) -> tuple["CheckpointFeed", "Lineage"]:
     from grail.node.connect import connect_reader, open_feed
+    from grail.trainer.experiment import MODEL_FOLDER, is_offline_run
 
+    if settings.local_dir and is_offline_run(settings.local_dir):
+        model = settings.local_dir / MODEL_FOLDER
+        raise ConfigError(f"an offline run publishes no checkpoints: its model is in {model}")
     subnet = connect_reader(settings)
     feed = open_feed(settings, subnet)
     return feed, feed.as_of(subnet.chain.finalized())

@@ -1,17 +1,24 @@
-"""`grail env` and `grail eval`."""
+"""`grail env`."""
 
 import json
 from contextlib import closing
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from grail.cli.options import Config, Data, Device, Env, Json, Model
-from grail.cli.settings import Settings, VerifySettings, load_settings
-from grail.protocol.errors import ConfigError
+from grail.cli.options import (
+    AnswerFormatFlag,
+    ColumnsFlag,
+    Config,
+    Data,
+    Grader,
+    Json,
+    SystemPrompt,
+    Thinking,
+)
+from grail.cli.settings import Settings, load_settings
 from grail.telemetry.logs import printable
 
 app = typer.Typer()
@@ -19,11 +26,6 @@ env_app = typer.Typer(help="List environments, see problems, grade answers.", no
 app.add_typer(env_app, name="env")
 
 Name = Annotated[str, Argument(metavar="ENV", help="An id, or ID/VARIANT as in custom/number.")]
-Thinking = Annotated[
-    str | None, Option(metavar="MODE", help="instructed or native. [default: instructed]")
-]
-
-_EVAL_BATCH_COMPLETIONS = 64
 
 
 @env_app.command("list")
@@ -50,25 +52,35 @@ def show(
     env: Name,
     seed: Annotated[int, Option(min=0, max=2**63 - 1, help="Picks the problem.")] = 0,
     data: Data = None,
+    columns: ColumnsFlag = None,
     held_out: Annotated[bool, Option("--held-out", help="From the held-out split.")] = False,
     thinking_mode: Thinking = None,
+    answer_format: AnswerFormatFlag = None,
+    system_prompt: SystemPrompt = None,
     as_json: Json = False,
     config: Config = None,
 ) -> None:
     """Print a problem and its reference answer."""
-    settings = load_settings(Settings, config, thinking_mode=thinking_mode)
+    settings = load_settings(
+        Settings,
+        config,
+        thinking_mode=thinking_mode,
+        answer_format=answer_format,
+        system_prompt=system_prompt,
+        env_columns=columns,
+    )
     from grail.envs.mix import read_env
+    from grail.envs.tags import with_system
 
-    opened = read_env(env, data, settings.thinking_mode, splits=True)
+    opened = read_env(env, data, settings.style, splits=True, columns=settings.env_columns)
     if opened.size("train") is None:  # it may need its workers to make a problem
         opened.start()
     problem = opened.problem(seed, "held_out" if held_out else "train")
+    messages = with_system(problem.messages, settings.system_prompt)
     if as_json:
-        print(
-            json.dumps({"env": opened.id, "messages": problem.messages, "answer": problem.answer})
-        )
+        print(json.dumps({"env": opened.id, "messages": messages, "answer": problem.answer}))
         return
-    sections = [(message["role"], message["content"]) for message in problem.messages]
+    sections = [(message["role"], message["content"]) for message in messages]
     for title, text in [*sections, ("reference answer", problem.answer)]:
         print(*map(printable, [f"[{title}]", *text.expandtabs(4).split("\n"), ""]), sep="\n")
 
@@ -80,15 +92,27 @@ def grade(
         Path, Option(metavar="FILE", help='JSON lines: {"index": row from 0, "completion": text}.')
     ],
     data: Data = None,
+    columns: ColumnsFlag = None,
     thinking_mode: Thinking = None,
+    answer_format: AnswerFormatFlag = None,
+    grader: Grader = None,
     config: Config = None,
 ) -> None:
     """Print each answer's index, reward and success, as JSON lines."""
-    settings = load_settings(Settings, config, thinking_mode=thinking_mode)
+    settings = load_settings(
+        Settings,
+        config,
+        thinking_mode=thinking_mode,
+        answer_format=answer_format,
+        grader=grader,
+        env_columns=columns,
+    )
     from grail.envs.mix import read_env
+    from grail.envs.own_grader import equip
     from grail.ops.envs import grade_answers
 
-    opened = read_env(env, data, settings.thinking_mode, splits=False)
+    opened = read_env(env, data, settings.style, splits=False, columns=settings.env_columns)
+    equip([opened], settings)
     with closing(grade_answers(opened, answers)) as grades:
         for index, given in grades:
             line = {"index": index, "reward": given.reward, "success": given.success}
@@ -96,70 +120,19 @@ def grade(
             print(json.dumps(line | details), flush=True)
 
 
-@app.command("eval")
-def run_eval(
-    model: Model = None,
-    env: Env = None,
-    data: Data = None,
-    problems: Annotated[int, Option(min=1, max=100_000, help="At most this many.")] = 64,
-    samples: Annotated[int, Option("--samples", "-k", min=1, max=1024, help="Of each.")] = 4,
-    all_rows: Annotated[bool, Option("--all-rows", help="Not only the held-out ones.")] = False,
-    temperature: Annotated[float | None, Option(help="[default: 0.7]")] = None,
-    max_tokens: Annotated[
-        int | None, Option(help="The longest completion. [default: 2048]")
-    ] = None,
-    thinking_mode: Thinking = None,
-    device: Device = None,
-    as_json: Json = False,
-    config: Config = None,
-) -> None:
-    """Measure a model's mean reward and pass@k on held-out problems."""
-    settings = load_settings(
-        VerifySettings,
-        config,
-        train_model_id=model,
-        env_id=env,
-        env_data=data,
-        gen_temperature=temperature,
-        gen_max_tokens=max_tokens,
-        thinking_mode=thinking_mode,
-        device=device,
-    )
-    if settings.train_model_id is None:
-        raise ConfigError("no model: pass --model")
-    from grail.envs.mix import read_mix
-    from grail.model.files import resolve_model
+@env_app.command()
+def check(env: Name, data: Data = None, columns: ColumnsFlag = None, config: Config = None) -> None:
+    """Print the rows whose own answer fails, as JSON lines. The status is 1 if there are any."""
+    settings = load_settings(Settings, config, env_columns=columns)
+    from grail.envs.mix import read_env
+    from grail.ops.envs import check_rows
 
-    # Both can fail, and should before torch has loaded.
-    mix = read_mix(settings.env_id, settings.env_data, all_held_out=all_rows)
-    folder = resolve_model(settings.train_model_id)
-
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
-    from grail.generate.evaluate import evaluate
-    from grail.generate.torch_engine import TorchEngine
-    from grail.model.language_model import LanguageModel
-    from grail.trainer.run import Run
-
-    task = Run.of(settings, mix).task(folder)
-    batch_groups = max(1, _EVAL_BATCH_COMPLETIONS // samples)
-    with closing(TorchEngine(LanguageModel(settings.activate()), batch_groups)) as engine:
-        engine.load(folder)
-        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-        with Progress(*columns, console=Console(stderr=True)) as progress:
-            bar = progress.add_task("evaluating", total=None)
-            result = evaluate(
-                engine,
-                task,
-                problems,
-                samples,
-                lambda done, total: progress.update(bar, completed=done, total=total),
-            )
-    if as_json:
-        sources = [spec.model_dump() for spec in mix.specs]
-        print(json.dumps({"model": settings.train_model_id, "envs": sources, **asdict(result)}))
-        return
-    for name, row in {**result.by_env, **({"all": result} if len(mix.specs) > 1 else {})}.items():
-        passes = "  ".join(f"pass@{k} {share:.3f}" for k, share in row.pass_at.items())
-        print(f"{name}: {row.problems} problems  mean reward {row.mean_reward:.3f}  {passes}")
+    opened = read_env(env, data, "instructed", splits=False, columns=settings.env_columns)
+    faults = 0
+    for index, problem, fault in check_rows(opened):
+        if fault:
+            faults += 1
+            prompt = problem.messages[-1]["content"][:200]
+            print(json.dumps({"index": index, "fault": fault, "prompt": prompt}), flush=True)
+    typer.echo(f"{faults} of {opened.size('train')} rows are at fault", err=True)
+    raise typer.Exit(1 if faults else 0)

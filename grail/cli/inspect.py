@@ -72,7 +72,7 @@ def verify(
         raise ConfigError("--challenge is not hex: give the challenge of a report") from None
     from grail.ops.verify import verify_file
 
-    found = verify_file(file, model, policy, randomness, settings)
+    found = verify_file(file, model, policy, randomness, settings, settings.cache_dir)
     if as_json:
         print(json.dumps(found))
     else:
@@ -83,24 +83,39 @@ def verify(
 
 @app.command()
 def export(
-    output: Output,
-    windows: Annotated[int, Option(min=1, max=14, help="The newest sealed windows to take.")] = 2,
+    context: typer.Context,
+    output: Annotated[Path, Option("--output", "-o", help="Parquet, or JSON lines if *.jsonl.")],
+    directory: Annotated[
+        Path | None, Argument(metavar="[DIR]", help="The --dir of an offline run or a localnet.")
+    ] = None,
+    windows: Annotated[
+        int, Option(min=1, max=14, help="The newest to take. Offline, by default every round.")
+    ] = 2,
     groups: Annotated[int | None, Option(min=1, help="The most of each miner's window.")] = None,
     local_dir: LocalDir = None,
     device: Device = None,
     config: Config = None,
 ) -> None:
-    """Verify sealed groups, and write those that pass as a Parquet data set."""
+    """Write rollouts as a data set: the sealed groups that verify, or an offline run's."""
+    if directory and local_dir:
+        raise ConfigError("DIR and --local-dir both name a run: give one")
     settings = _or_last_run(
-        load_settings(VerifySettings, config, local_dir=local_dir, device=device)
+        load_settings(VerifySettings, config, local_dir=directory or local_dir, device=device)
     )
     from grail.ops.outputs import EXPORT, checked_output
 
     output = checked_output(output, EXPORT)
     from grail.model.language_model import LanguageModel
     from grail.node.connect import connect_reader, open_feed
-    from grail.ops.export import export_groups, newest_sealed_windows
+    from grail.ops.export import export_groups, export_rounds, newest_sealed_windows
+    from grail.trainer.experiment import is_offline_run
 
+    if settings.local_dir and is_offline_run(settings.local_dir):
+        source = context.get_parameter_source("windows")
+        newest = windows if source and source.name == "COMMANDLINE" else None
+        counts = export_rounds(settings.local_dir, newest, groups, output)
+        print(f"Wrote {counts['groups']} groups of {counts['rounds']} rounds.")
+        return
     subnet = connect_reader(settings)
     model, chosen = LanguageModel(settings.activate()), newest_sealed_windows(subnet, windows)
     counts = export_groups(subnet, open_feed(settings, subnet), model, chosen, groups, output)
@@ -112,7 +127,9 @@ def export(
 
 @app.command()
 def report(
-    directory: Annotated[Path, Argument(metavar="DIR", help="The --dir of a grail localnet.")],
+    directory: Annotated[
+        Path, Argument(metavar="DIR", help="The --dir of an offline run or a localnet.")
+    ],
     output: Output,
     device: Device = None,
     config: Config = None,
@@ -121,15 +138,20 @@ def report(
     settings = load_settings(VerifySettings, config, device=device)
     from grail.ops.outputs import REPORT, checked_output
 
-    output = checked_output(output, REPORT)
+    output, folder = checked_output(output, REPORT), expand_home(directory).absolute()
     from grail.localnet.plan import RunFolder
     from grail.localnet.results import write_report
+    from grail.ops.offline_report import write_offline_report
+    from grail.trainer.experiment import is_offline_run
 
-    write_report(RunFolder(expand_home(directory).absolute()), settings.activate(), output)
+    if is_offline_run(folder):
+        write_offline_report(folder, output)
+    else:
+        write_report(RunFolder(folder), settings.activate(), output)
 
 
 def _or_last_run(settings: Settings) -> Settings:
-    """With no network named, choose the run that `make demo` last wrote here."""
+    """With no network named, choose the run that `grail localnet` last wrote here."""
     if settings.local_dir or settings.netuid:
         return settings
     from grail.localnet.plan import RunFolder

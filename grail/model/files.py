@@ -40,6 +40,11 @@ def is_model_file(name: str) -> bool:
     return is_named or bool(_SHARD.fullmatch(name) or _DATA.fullmatch(name))
 
 
+def is_data_file(name: str) -> bool:
+    """Return whether a checkpoint's file holds training rows, which are no part of the model."""
+    return name.startswith("data-")
+
+
 def data_file(digest: str) -> str:
     """Return the name of an environment's training rows in a checkpoint."""
     return f"data-{digest}.jsonl"

@@ -1,47 +1,26 @@
-"""Sealed groups, verified here, and their export as a Parquet data set."""
+"""Rollouts as a data set: a network's sealed groups, verified here, or an offline run's."""
 
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from grail.checkpoint.feed import CheckpointFeed
 from grail.envs.task import Task
+from grail.generate.graded import GradedGroup, Rollout
 from grail.model.language_model import LanguageModel
 from grail.network.subnet import Subnet
+from grail.ops.rollout_files import rollout_writer
 from grail.proof.base import raw_logprobs
 from grail.protocol.episode import Group
 from grail.protocol.errors import ConfigError, GrailError, MalformedError, OutageError
 from grail.protocol.seeds import Assignment
 from grail.protocol.verdict import Outcome
-from grail.runtime.files import staged
 from grail.submissions.reader import Submission
+from grail.trainer.rounds import Rounds
 from grail.verifier import Verification, Verifier
 from grail.window import WindowContext
-
-SCHEMA = pa.schema(
-    {
-        "window": pa.int64(),
-        "hotkey": pa.string(),
-        "group": pa.int32(),
-        "slot": pa.int32(),
-        "checkpoint": pa.string(),
-        "env": pa.string(),
-        "prompt": pa.string(),
-        "completion": pa.string(),
-        "prompt_tokens": pa.list_(pa.int32()),
-        "completion_tokens": pa.list_(pa.int32()),
-        "logprobs": pa.list_(pa.float32()),
-        "reward": pa.float64(),
-    },
-    metadata={"grail_export_format": "1"},
-)
-_ROWS_AT_ONCE = 1024
 
 log = logging.getLogger(__name__)
 
@@ -99,48 +78,52 @@ def export_groups(
     Returns the counts of `groups` written, of those `rejected`, and of windows `skipped`.
     """
     counts: Counter[str] = Counter()
-    rows: list[dict[str, Any]] = []
     remedy = "ask for newer ones"
-    with (
-        staged(target) as temporary,
-        pq.ParquetWriter(temporary, SCHEMA, compression="zstd") as writer,
-    ):
+    with rollout_writer(target) as write:
         for window in windows:
             try:
                 for sealed in sealed_groups(subnet, feed, model, window, groups):
                     is_whole = all(r.verdict.outcome == Outcome.ACCEPTED for r in sealed.results)
                     counts["groups" if is_whole else "rejected"] += 1
-                    rows += _rows(sealed) if is_whole else ()
-                    if len(rows) >= _ROWS_AT_ONCE:
-                        writer.write_table(pa.Table.from_pylist(rows, SCHEMA))
-                        rows = []
+                    if is_whole:
+                        write(_rollouts(sealed))
             except GrailError as error:
                 log.warning("skipping window %d: %s", window, error)
                 counts["skipped"] += 1
                 remedy = f"window {window} cannot be read ({error})"
         if not counts["groups"]:
             raise ConfigError(f"those windows have no group that verifies: {remedy}")
-        writer.write_table(pa.Table.from_pylist(rows, SCHEMA))
     return counts
 
 
-def _rows(sealed: SealedGroup) -> Iterator[dict[str, Any]]:
-    task, assignment, group = sealed.task, sealed.assignment, sealed.group
-    prompt = group.calls[0].prompt
-    shared = {
-        "window": assignment.window,
-        "hotkey": assignment.hotkey,
-        "group": group.number,
-        "checkpoint": assignment.checkpoint,
-        "env": task.assigned_prompt(assignment, group.number).env,
-        "prompt": task.tokenizer.spell(prompt.tolist()),
-        "prompt_tokens": prompt,
-    }
-    for slot, (call, result) in enumerate(zip(group.calls, sealed.results, strict=True)):
-        yield shared | {
-            "slot": slot,
-            "completion": task.tokenizer.decode(call.completion.tolist()),
-            "completion_tokens": call.completion,
-            "logprobs": raw_logprobs(result.scores) if result.scores else None,
-            "reward": result.verdict.reward,
-        }
+def export_rounds(
+    folder: Path, newest: int | None, groups: int | None, target: Path
+) -> Counter[str]:
+    """Write the first `groups` of an offline run's `newest` rounds. None is all.
+
+    Returns the counts of `groups` and of `rounds` written.
+    """
+    rounds, counts = Rounds(folder), Counter[str]()
+    with rollout_writer(target) as write:
+        for kept in rounds.read(rounds.numbers()[-(newest or 0) :]):
+            rollouts = [r for r in kept.rollouts if groups is None or r.group < groups]
+            write(rollouts)
+            counts.update(rounds=1, groups=len({rollout.group for rollout in rollouts}))
+        if not counts:
+            raise ConfigError(
+                f"the run in {folder} has no rollouts to export (grail 0.1.0 kept none): train it "
+                "for another round, or save its model's completions with grail eval -o"
+            )
+    return counts
+
+
+def _rollouts(sealed: SealedGroup) -> Iterator[Rollout]:
+    task, origin, results = sealed.task, sealed.assignment, sealed.results
+    prompt = task.assigned_prompt(origin, sealed.group.number)
+    graded = GradedGroup(task, prompt, sealed.group, [r.grade for r in results if r.grade])
+    rollouts = graded.rollouts(
+        window=origin.window, hotkey=origin.hotkey, checkpoint=origin.checkpoint
+    )
+    for rollout, result in zip(rollouts, results, strict=True):
+        logprobs = raw_logprobs(result.scores).tolist() if result.scores else None
+        yield rollout.model_copy(update={"logprobs": logprobs})

@@ -14,7 +14,7 @@ from grail.telemetry.events import EVENTS_FILE
 # By the file that marks a run's or a node's folder: the names in it that are its own.
 _OWN = {
     LEDGER_FILE: r"chain\.sqlite.*|(localnet|summary)\.json|store|cache|nodes|wallets",
-    EVENTS_FILE: r"events\..*|history\.sqlite.*|state|outgoing|model|policy|reference-.*",
+    EVENTS_FILE: r"events\..*|history\.sqlite.*|state|outgoing|model|policy|rounds|reference-.*",
 }
 _HEAD_BYTES = 4096
 
@@ -37,6 +37,8 @@ def _starts_with(pattern: bytes) -> Callable[[Path], bool]:
 
 
 def _is_export(path: Path) -> bool:
+    if _starts_with(rb'\{"group":\d+,"slot":\d+,"env":"')(path):
+        return True
     import pyarrow as pa
     import pyarrow.parquet as pq
 

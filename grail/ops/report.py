@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
-from importlib.resources import files
 from typing import Any
 
 import jinja2
@@ -69,16 +68,21 @@ class Page:
     groups: Sequence[ShownGroup]
 
     def html(self) -> str:
-        """Render the page. Jinja escapes all of it but our own charts."""
-        environment = jinja2.Environment(
-            autoescape=True, undefined=jinja2.StrictUndefined, finalize=_as_text
-        )
-        template = environment.from_string(
-            files(__package__).joinpath("report.html").read_text("utf-8")
-        )
-        return template.render(
-            vars(self), chart=lambda series: Markup(line_chart(series, "window"))
-        )
+        """Render the page."""
+        return render("report.html", **vars(self))
+
+
+def render(template: str, /, **values: object) -> str:
+    """Fill one of this package's templates. Jinja escapes all of it but our own charts."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("grail", "ops"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_as_text,
+    )
+    return environment.get_template(template).render(
+        values, chart=lambda series, x_label="window": Markup(line_chart(series, x_label))
+    )
 
 
 def _as_text(value: object) -> object:

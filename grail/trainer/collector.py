@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from threading import Event
 
 from grail.checkpoint.feed import CheckpointFeed
+from grail.generate.diagnosis import warn_if_unrewarded
 from grail.generate.torch_engine import TorchEngine
 from grail.model.language_model import LanguageModel
 from grail.network.subnet import Subnet
@@ -113,6 +114,7 @@ class Collector:
         verifier, self._last = Verifier.load(self._sampler, context), context
         groups = intake.take(verifier, size - len(self._late), left_out)
         self._require_sound_weights(context, intake)
+        warn_if_unrewarded(intake.unrewarded or [], f"in window {window}, as miners claim")
         self._overdue.append(intake)
         left_out |= intake.convicted
         late, self._late = [entry for entry in self._late if entry.hotkey not in left_out], []

@@ -1,17 +1,29 @@
 """The id and the policy of an offline run, which has no published checkpoint to hold them."""
 
+from itertools import product
 from pathlib import Path
 from typing import Literal
 
+from grail.envs.mix import Mix
+from grail.envs.registry import find_env
 from grail.protocol.errors import ConfigError, MalformedError
 from grail.protocol.hashing import tagged_hash
-from grail.protocol.policy import Policy
+from grail.protocol.policy import EnvSpec, Policy
 from grail.protocol.schema import Record, parse_json
 from grail.rl.config import TrainConfig
 from grail.runtime.files import staged
+from grail.telemetry.events import EVENTS_FILE
 
+MODEL_FOLDER = "model"
 POLICY_FOLDER = "policy"
+SNAPSHOTS_FOLDER = ".snapshots"
 _FILE = "policy.json"
+
+
+def is_offline_run(folder: Path) -> bool:
+    """Return whether `grail train --offline` has run in this folder."""
+    own = (MODEL_FOLDER, POLICY_FOLDER, SNAPSHOTS_FOLDER)
+    return (folder / EVENTS_FILE).exists() and any((folder / name).is_dir() for name in own)
 
 
 class Experiment(Record):
@@ -37,12 +49,34 @@ class Experiment(Record):
         trial = (seed, config.trainer_objective, config.adv_estimator, self.first.identity())
         return tagged_hash("offline-run", *trial).hex()[:16]
 
-    def write(self, folder: Path, rows: dict[str, bytes]) -> None:
+    def as_begun(self, run_id: str, seed: int, config: TrainConfig, folder: Path) -> "Experiment":
+        """Find the first policy of a run without a record, whose graders were corrected since.
+
+        A correction may also read other rows from the same data. The run's models hold its own.
+        """
+        files = (
+            f
+            for own in (MODEL_FOLDER, SNAPSHOTS_FOLDER)
+            for f in (folder / own).rglob("data-*.jsonl")
+        )
+        digests = {file.stem.removeprefix("data-") for file in files}
+        for envs in product(*(_former_specs(spec, digests) for spec in self.first.envs)):
+            begun = self.model_copy(update={"first": self.first.model_copy(update={"envs": envs})})
+            if begun.id(seed, config) == run_id:
+                return begun
+        return self
+
+    def write(self, folder: Path, mix: Mix) -> None:
         """Keep this record, after the files of its training rows."""
-        files = rows | {_FILE: self.model_dump_json(indent=2).encode()}
-        for name, content in files.items():
-            with staged(folder / POLICY_FOLDER / name) as draft:
-                draft.write_bytes(content)
-        for old in (folder / POLICY_FOLDER).glob("data-*.jsonl"):
-            if old.name not in files:
-                old.unlink()
+        mix.save(folder / POLICY_FOLDER)
+        with staged(folder / POLICY_FOLDER / _FILE) as draft:
+            draft.write_text(self.model_dump_json(indent=2), encoding="utf-8")
+
+
+def _former_specs(spec: EnvSpec, digests: set[str]) -> list[EnvSpec]:
+    """Return how grail 0.1.0, where all built-in versions were 1, may have named an environment."""
+    kind = find_env(spec.id)
+    if not kind or 1 not in kind.former_versions or spec.label:
+        return [spec]
+    rows = {spec.data_digest, *digests} if spec.data_digest else {None}
+    return [spec.model_copy(update={"version": 1, "data_digest": digest}) for digest in rows]

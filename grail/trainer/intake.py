@@ -14,12 +14,16 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from grail.envs.base import Grade
+from grail.generate.diagnosis import EXAMINED_GROUPS
+from grail.generate.graded import GradedGroup
 from grail.network.subnet import Subnet
 from grail.protocol.commitment import Commitment
 from grail.protocol.episode import Episode, Group
 from grail.protocol.errors import MalformedError, OutageError
 from grail.protocol.hashing import shuffled, tagged_hash, tagged_int
 from grail.protocol.revision import Tally
+from grail.protocol.seeds import Assignment
 from grail.protocol.verdict import Outcome, Verdict
 from grail.rl.advantages import is_useful
 from grail.rl.buffer import BufferedGroup
@@ -107,6 +111,8 @@ class Intake:
     ) -> None:
         self._subnet, self.context, self._estimator = subnet, context, estimator
         self.convicted: set[str] = set()  # by evidence on which a validator would fail them
+        # The first groups that were read, for as long as none has claimed a reward.
+        self.unrewarded: list[GradedGroup] | None = []
         self._owed_until: float | None = None  # the last turn of the first `take`
         constants = context.constants
         self._seed = subnet.chain.wait_for(context.window + constants.seal_offset).hash
@@ -241,6 +247,7 @@ class Intake:
         exact = verifier.check_exact(assignment, claimed, slots)
         breaches = ((slot, b) for slot, found in exact.items() for b in found.values() if b)
         self._judge(miner, [Verdict.rejected(number, *breach) for breach in breaches], keep=False)
+        self._note_if_unrewarded(assignment, claimed)
         # A miner who lies about equal rewards only withholds its data, and validators see that.
         is_flat = not is_useful(self._estimator, claimed.rewards)
         miner.flat += is_flat
@@ -268,6 +275,14 @@ class Intake:
             temperature=context.policy.sampling.temperature,
             max_tokens=context.policy.sampling.max_tokens,
         )
+
+    def _note_if_unrewarded(self, assignment: Assignment, claimed: Group) -> None:
+        if any(claimed.rewards):
+            self.unrewarded = None
+        elif self.unrewarded is not None and len(self.unrewarded) < EXAMINED_GROUPS:
+            task, zeros = self.context.task, [Grade(0, False)] * len(claimed.episodes)
+            prompt = task.assigned_prompt(assignment, claimed.number)
+            self.unrewarded.append(GradedGroup(task, prompt, claimed, zeros))
 
     def _judge(self, miner: _Miner, verdicts: list[Verdict], keep: bool) -> None:
         """Raise `MalformedError` if these spoil their group, or with its others fail the miner."""

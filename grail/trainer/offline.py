@@ -3,7 +3,7 @@
 import logging
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
@@ -11,13 +11,16 @@ from statistics import fmean
 
 from grail.envs.task import Task
 from grail.generate.config import EngineConfig
+from grail.generate.diagnosis import warn_if_unrewarded
 from grail.generate.engine import Engine
+from grail.generate.graded import GradedGroup, Rollout
 from grail.generate.launch import open_engine
-from grail.generate.rollouts import GroupRequest, generate_groups, grade_group
+from grail.generate.rollouts import GroupRequest, generate_groups
 from grail.model.device import DeviceConfig
-from grail.model.files import resolve_model
+from grail.model.files import is_data_file, resolve_model
 from grail.model.language_model import LanguageModel
-from grail.model.scoring import score_calls
+from grail.model.scoring import Scores, score_calls
+from grail.proof.base import raw_logprobs
 from grail.protocol.constants import MAINNET
 from grail.protocol.errors import ConfigError
 from grail.protocol.hashing import tagged_hash
@@ -31,14 +34,14 @@ from grail.rl.workers import open_workers
 from grail.runtime.files import exclusive
 from grail.telemetry.events import EVENTS_FILE, Events
 from grail.telemetry.logs import now_working_on
-from grail.trainer.experiment import POLICY_FOLDER, Experiment
+from grail.trainer.experiment import MODEL_FOLDER, POLICY_FOLDER, SNAPSHOTS_FOLDER, Experiment
 from grail.trainer.policy_changes import log_changes
+from grail.trainer.rounds import Round, Rounds
 from grail.trainer.run import Run
 
-MODEL_FOLDER = "model"
-
-_SNAPSHOTS = ".snapshots"
+_HOTKEY = "offline"
 _FLAT_ROUNDS = 50  # in a row, before we give up
+_EXPLAIN_EVERY = 10  # of those
 
 log = logging.getLogger(__name__)
 
@@ -78,33 +81,37 @@ def run_offline(
 
 
 def sample_groups(
-    engine: Engine, task: Task, assignment: Assignment, numbers: Iterable[int], step: int
-) -> list[BufferedGroup]:
-    """Generate and grade these groups, in order. They have no logprobs until `with_logprobs`."""
+    engine: Engine, task: Task, assignment: Assignment, numbers: Iterable[int]
+) -> list[GradedGroup]:
+    """Generate and grade these groups, in order."""
     requests = (GroupRequest.assigned(task, assignment, n, MAINNET.group_size) for n in numbers)
-    groups = [
-        BufferedGroup(
-            grade_group(task, request.prompt, group),
-            window=assignment.window,
-            hotkey=assignment.hotkey,
-            step=step,
-            env=request.prompt.env,
-            temperature=task.policy.sampling.temperature,
-            max_tokens=task.policy.sampling.max_tokens,
-        )
-        for request, group in generate_groups(engine, task, requests)
-    ]
-    return sorted(groups, key=lambda entry: entry.group.number)
+    groups = generate_groups(engine, task, requests)
+    graded = [GradedGroup.of(task, request.prompt, group) for request, group in groups]
+    return sorted(graded, key=lambda each: each.group.number)
 
 
-def with_logprobs(sampler: LanguageModel, task: Task, entry: BufferedGroup) -> BufferedGroup:
-    """Add logprobs from our scoring pass, as on the network. They never come from an engine."""
-    scores = iter(score_calls(sampler, entry.group.calls, task.policy.sampling))
+def to_buffer(
+    graded: GradedGroup, scores: Sequence[Scores], window: int, step: int
+) -> BufferedGroup:
+    """Add the rewards, and logprobs from our scoring pass. They never come from an engine."""
+    sampling, own = graded.task.policy.sampling, iter(scores)
     episodes = tuple(
-        replace(e, calls=tuple(replace(c, logprobs=next(scores).logprobs.numpy()) for c in e.calls))
-        for e in entry.group.episodes
+        replace(
+            episode,
+            calls=tuple(replace(c, logprobs=next(own).logprobs.numpy()) for c in episode.calls),
+            reward=grade.reward,
+        )
+        for episode, grade in zip(graded.group.episodes, graded.grades, strict=True)
     )
-    return replace(entry, group=replace(entry.group, episodes=episodes))
+    return BufferedGroup(
+        replace(graded.group, episodes=episodes),
+        window=window,
+        hotkey=_HOTKEY,
+        step=step,
+        env=graded.prompt.env,
+        temperature=sampling.temperature,
+        max_tokens=sampling.max_tokens,
+    )
 
 
 class OfflineLoop:
@@ -116,7 +123,7 @@ class OfflineLoop:
         source, config = resolve_model(str(run.origin)), trainer.config
         if any(
             source.resolve().is_relative_to(folder.resolve() / name)
-            for name in (MODEL_FOLDER, _SNAPSHOTS)
+            for name in (MODEL_FOLDER, SNAPSHOTS_FOLDER)
         ):
             raise ConfigError(f"the run would replace its own model, {source}: use another --dir")
         saved, other = (
@@ -127,9 +134,12 @@ class OfflineLoop:
             if earlier.first.run_id != run.id:
                 raise ConfigError(f"{other}: use a new --dir")
             run = run.going_on(earlier.present, folder / POLICY_FOLDER)
-        self._run, self._task, self._side_files = run, run.task(source), run.side_files(source)
+        self._run, self._task = run, run.task(source)
+        self._side_files = {n: f for n, f in run.side_files(source).items() if not is_data_file(n)}
         policy = self._task.policy
         experiment = Experiment(first=earlier.first if earlier else policy, present=policy)
+        if saved and not earlier:
+            experiment = experiment.as_begun(saved.run_id, seed, config, folder)
         run_id = experiment.id(seed, config)
         if saved and saved.run_id != run_id:
             unrecorded = ", or a policy that it has not recorded: give its first settings once, or"
@@ -138,17 +148,33 @@ class OfflineLoop:
         trainer.start(run_id, source, reference if config.trainer_kl_coef else None)
         trainer.resume()
         (folder / EVENTS_FILE).touch()  # which marks the folder as a run's
-        experiment.write(folder, run.mix.files())
-        if earlier:
-            log_changes(earlier.present, policy)
+        experiment.write(folder, run.mix)
+        log_changes(earlier.present if earlier else experiment.first, policy)
         self._sampler = LanguageModel(trainer.device)
-        self._snapshots = folder / _SNAPSHOTS
+        self._snapshots = folder / SNAPSHOTS_FOLDER
         self._sampled_at: int | None = None
+        self._is_finished = False  # rather than stopped by a clock or a signal
         shutil.rmtree(self._snapshots, ignore_errors=True)
 
     def run(self) -> None:
-        """Train until a limit or a signal, and leave the weights in the folder `model`."""
-        self._trainer.limits.run(self._train_forever, self._finish)
+        """Train until a limit or a signal, and leave the weights in the folder `model`.
+
+        They are then evaluated, unless time is short.
+        """
+        trainer = self._trainer
+        try:
+            trainer.limits.run(self._train_forever, self._finish)
+            evaluated = [event.get("step") for event in trainer.events.read("evaluated")]
+            is_due = self._is_finished and self._run.config.trainer_eval_windows
+            if is_due and evaluated[-1:] != [trainer.synced_step]:
+                self._update_sampler()
+                self._evaluate()
+        finally:
+            shutil.rmtree(self._snapshots, ignore_errors=True)
+
+    def _evaluate(self) -> None:
+        trainer = self._trainer
+        self._run.evaluate(self._engine, self._task, trainer.synced_step, trainer.events)
 
     def _train_forever(self) -> None:
         trainer, progress = self._trainer, self._trainer.progress
@@ -159,8 +185,11 @@ class OfflineLoop:
             now_working_on(number)
             self._update_sampler()
             if self._run.is_due_for_evaluation(number - 1):
-                self._run.evaluate(self._engine, self._task, trainer.synced_step, trainer.events)
-            trainer.add_groups(number, self._sample(number))
+                self._evaluate()
+            sampled = self._sample(number)
+            if flat % _EXPLAIN_EVERY == 0:
+                warn_if_unrewarded(sampled, f"in round {number}")
+            trainer.add_groups(number, self._keep(number, sampled))
             # A running baseline also sees a difference between one round and the next.
             if rewards_differ(trainer.config.adv_estimator, last_flat + progress.buffer.entries):
                 flat, last_flat = 0, []
@@ -170,14 +199,15 @@ class OfflineLoop:
                 nothing = f"in {flat} rounds no group had rewards that differ"
                 if not progress.steps or flat == number:
                     raise ConfigError(f"{nothing}: use an easier task, or a stronger model")
+                self._is_finished = True
                 trainer.limits.request_stop(f"{nothing}, so there is no more to learn")
 
     def _finish(self, why: Stop) -> None:
+        self._is_finished |= why.is_finished
         self._trainer.stop(why)
         model = self._write_snapshot()
         shutil.rmtree(self._folder / MODEL_FOLDER, ignore_errors=True)
         model.rename(self._folder / MODEL_FOLDER)
-        shutil.rmtree(self._snapshots)
 
     def _write_snapshot(self) -> Path:
         """Write the model under a new name each time, since engines know weights by their path."""
@@ -195,13 +225,27 @@ class OfflineLoop:
             for old in older:
                 shutil.rmtree(old)
 
-    def _sample(self, number: int) -> list[BufferedGroup]:
-        task, config, step = self._task, self._trainer.config, self._trainer.synced_step
-        randomness = tagged_hash("offline", self._seed, number)
-        assignment = Assignment("offline", number, randomness, "", self._engine.noise)
-        numbers = range(config.groups_per_window)
-        groups = sample_groups(self._engine, task, assignment, numbers, step)
-        reward = fmean(reward for entry in groups for reward in entry.group.rewards)
-        self._trainer.events.emit("sampled", window=number, step=step, reward=reward)
-        useful = (entry for entry in groups if is_useful(config.adv_estimator, entry.group.rewards))
-        return [with_logprobs(self._sampler, task, entry) for entry in useful]
+    def _sample(self, number: int) -> list[GradedGroup]:
+        trainer, randomness = self._trainer, tagged_hash("offline", self._seed, number)
+        assignment = Assignment(_HOTKEY, number, randomness, "", self._engine.noise)
+        numbers = range(trainer.config.groups_per_window)
+        groups = sample_groups(self._engine, self._task, assignment, numbers)
+        reward = fmean(reward for graded in groups for reward in graded.rewards)
+        trainer.events.emit("sampled", window=number, step=trainer.synced_step, reward=reward)
+        return groups
+
+    def _keep(self, number: int, groups: Sequence[GradedGroup]) -> list[BufferedGroup]:
+        """Store a round's rollouts, and return its useful groups. Only those are scored."""
+        trainer, useful, kept = self._trainer, [], list[Rollout]()
+        for graded in groups:
+            rollouts = graded.rollouts(window=number)
+            if is_useful(trainer.config.adv_estimator, graded.rewards):
+                scores = score_calls(self._sampler, graded.group.calls, self._task.policy.sampling)
+                useful.append(to_buffer(graded, scores, number, trainer.synced_step))
+                rollouts = [
+                    rollout.model_copy(update={"logprobs": raw_logprobs(own).tolist()})
+                    for rollout, own in zip(rollouts, scores, strict=True)
+                ]
+            kept += rollouts
+        Rounds(self._folder).keep(Round(number=number, rollouts=kept))
+        return useful

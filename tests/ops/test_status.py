@@ -109,6 +109,8 @@ def test_export_writes_only_groups_that_verify(net, tmp_path):
     assert {(row["hotkey"], row["group"], row["env"]) for row in rows} == {
         (net.address("miner"), 0, "last_word")
     }
+    assert all(row["reference"] in row["messages"][-1]["content"] for row in rows)
+    assert [row["success"] for row in rows] == [row["reward"] == 1 for row in rows]
     assert rows[0]["logprobs"] == pytest.approx(first.episodes[0].evidence.logprobs, abs=0.1)
 
     net.ledger.advance(999)

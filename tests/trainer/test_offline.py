@@ -67,7 +67,7 @@ def test_it_trains_and_evaluates_on_a_server_until_its_time_is_up(tiny, tmp_path
     assert "--must-save-by leaves no time" in result.stderr and KEY not in result.stderr
 
     events = Events(tmp_path / "run")
-    assert [(e["step"], "pass@4" in e) for e in events.read("evaluated")] == [(0, True), (2, True)]
+    assert [e["step"] for e in events.read("evaluated") if "pass@4" in e] == [0, 2, 3]
     names = {"reward", "entropy", "kl", "clipped_share", "mismatch", "staleness", "gradient_norm"}
     assert names | {"changed_share", "tokens_per_second", "mfu"} <= events.read("trained")[0].keys()
     assert reference_model(tmp_path / "run" / "model").config.model_type == "llama"
