@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from typing import ClassVar
 
 from grail.envs.base import Fields, Grade, Problem, Row, RowEnvironment
 from grail.envs.data.layouts import COLUMNS, Question, read_question
@@ -51,7 +52,7 @@ class Custom(RowEnvironment):
 
     id = "custom"
     version = 2
-    former_versions = (1,)
+    former_versions: ClassVar[tuple[int, ...]] = (1,)
     variants = tuple(_ANSWER_IS)
     columns = COLUMNS
 

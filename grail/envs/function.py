@@ -82,7 +82,7 @@ class Function(OwnGrader):
 
 def _wanted_by(function: Callable[..., object], name: str) -> list[str]:
     """Return the arguments that a function takes, which it chooses by their names."""
-    wanted = []
+    wanted: list[str] = []
     for parameter in inspect.signature(function).parameters.values():
         if parameter.kind == parameter.VAR_KEYWORD:
             wanted += _ARGUMENTS

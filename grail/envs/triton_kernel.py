@@ -20,7 +20,7 @@ LIMITS = {
 _PACKAGES = ("torch", "triton")
 WORKERS = {
     "gpu": Sandbox(Profile("kernels", _PACKAGES, scratch=True, gpu=True, max_runs=1)),
-    "cpu": Sandbox(Profile("kernels", _PACKAGES, {"TRITON_INTERPRET": "1"}, max_runs=2)),
+    "cpu": Sandbox(Profile("kernels", _PACKAGES, variables={"TRITON_INTERPRET": "1"}, max_runs=2)),
 }
 
 _DEVICES = {"gpu": "cuda", "cpu": "cpu"}
@@ -111,9 +111,7 @@ class TritonKernel(RowEnvironment):
 
     def start(self) -> None:
         if not find_spec("triton"):
-            raise ConfigError(
-                'triton_kernel needs an extra: run `pip install "triton>=3.7,<4"`'
-            )
+            raise ConfigError('triton_kernel needs an extra: run `pip install "triton>=3.7,<4"`')
         workers, limits = WORKERS[str(self.variant)], LIMITS[str(self.variant)]
         workers.start()
         if self.variant == "gpu" and not workers.run(Job("has_gpu", {}, limits)).result:

@@ -5,6 +5,7 @@ import logging
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -58,7 +59,8 @@ class Run:
         """
         given = self.config.model_fields_set
         kept = {name: value for name, value in settings_of(policy).items() if name not in given}
-        config = RunConfig.model_construct(given, **dict(self.config) | kept)
+        values: dict[str, Any] = dict(self.config) | kept
+        config = RunConfig.model_construct(given, **values)
         mix = None if self.named_mix else kept_mix(config, policy, folder)
         return replace(self, config=config, announced_id=policy.run_id, kept_mix=mix)
 

@@ -153,13 +153,13 @@ def test_the_grader_stays_here_so_revision_1_refuses_it(env, data, tiny, tmp_pat
     settings = Settings(
         train_model_id=str(tiny), env_id=env, env_data=str(data), gen_max_tokens=4, **own
     )
-    run = Run.of(settings)
-    policy = run.policy(tiny, revision=2)
+    run = Run.of(settings.model_copy(update={"revision": 2}))
+    policy = run.policy(tiny)
     told = repr([policy, run.side_files(tiny), settings.model_dump(exclude={"env_data"})])
     assert "private" not in told and KEY not in told
     assert Task.open(policy, tiny, run.mix.datasets).prompt(int, "train").env == env
     with pytest.raises(ConfigError, match="every node grades"):
-        run.policy(tiny, revision=1)
+        Run.of(settings).policy(tiny)
     monkeypatch.chdir(tmp_path)
     for command in ("train", "localnet"):
         with pytest.raises(ConfigError, match="every node grades"):
