@@ -10,7 +10,8 @@ class Gsm8k(RowEnvironment):
     """School word problems, answered by a number."""
 
     id = "gsm8k"
-    version = 1
+    version = 2
+    former_versions = (1,)
     columns = Columns({"question": ("question", "problem", "prompt"), "answer": ("answer",)})
 
     @classmethod
@@ -28,7 +29,7 @@ class Gsm8k(RowEnvironment):
         return Problem(chat(self.thinking_mode, row.prompt, "the number alone"), row.answer)
 
     def grade(self, problem: Problem, completion: str) -> Grade:
-        reply = read_reply(self.thinking_mode, completion)
+        reply = read_reply(self.thinking_mode, completion, "number")
         number = read_number(reply.plain)
         correct = number is not None and number == read_number(problem.answer)
         is_bare = number is not None and is_bare_number(reply.answer) and not reply.trailing

@@ -2,8 +2,7 @@
 
 from grail.envs.base import Columns, Fields, Grade, Problem, Row, RowEnvironment
 from grail.envs.data.hub import Hub
-from grail.envs.graders.number import boxes
-from grail.envs.graders.text import ALGEBRA, is_equal_expression, read_expression
+from grail.envs.graders.text import ALGEBRA, boxed_results, is_equal_expression, read_expression
 from grail.envs.tags import chat, read_reply
 
 
@@ -11,7 +10,8 @@ class Math(RowEnvironment):
     """Competition mathematics, answered in LaTeX."""
 
     id = "math"
-    version = 1
+    version = 2
+    former_versions = (1,)
     uses_workers = True
     columns = Columns(
         {"problem": ("problem", "question", "prompt")},
@@ -24,8 +24,11 @@ class Math(RowEnvironment):
 
     @classmethod
     def read_row(cls, fields: Fields, variant: str | None) -> Row:
-        boxed = boxes(fields.text("solution", may_be_empty=True)) or [""]
-        answer = fields.text("answer", may_be_empty=True).strip() or boxed[-1]
+        answer = fields.text("answer", may_be_empty=True).strip()
+        if answer.lower() == "proof":  # what its solution boxes is the claim, which the prompt has
+            raise ValueError("it asks for a proof, and so has no answer")
+        if not read_expression(answer):
+            answer = boxed_results(fields.text("solution", may_be_empty=True))
         if not read_expression(answer):
             raise ValueError("it has neither an answer in LaTeX nor a solution with a \\boxed one")
         return Row(prompt=fields.text("problem").strip(), answer=answer)
@@ -37,7 +40,7 @@ class Math(RowEnvironment):
         return Problem(chat(self.thinking_mode, row.prompt, "the result in LaTeX"), row.answer)
 
     def grade(self, problem: Problem, completion: str) -> Grade:
-        reply = read_reply(self.thinking_mode, completion)
+        reply = read_reply(self.thinking_mode, completion, "expression")
         correct, clock_share = is_equal_expression(problem.answer, reply.plain)
         return Grade.of(
             correct,

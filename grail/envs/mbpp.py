@@ -2,20 +2,19 @@
 
 import ast
 
-from grail.envs.base import Columns, Fields, Grade, Problem, Row, RowEnvironment
+from grail.envs.base import Columns, Fields, Grade, Problem, Row
 from grail.envs.data.hub import Hub
-from grail.envs.graders.python import as_module, code_in, grade_python
+from grail.envs.graders.python import PythonEnvironment, as_module, code_in, grade_python
 from grail.envs.graders.source import definitions, parse
-from grail.envs.sandbox import require_sandbox
-from grail.envs.tags import chat, read_reply
+from grail.envs.tags import Reply, chat
 
 
-class Mbpp(RowEnvironment):
+class Mbpp(PythonEnvironment):
     """Short Python functions, graded by hidden tests."""
 
     id = "mbpp"
-    version = 1
-    uses_workers = True
+    version = 2
+    former_versions = (1,)
     columns = Columns(
         {"text": ("text", "prompt"), "code": ("code",), "tests": ("test_list",)},
         optional={"setup": ("test_setup_code",), "imports": ("test_imports",)},
@@ -50,15 +49,14 @@ class Mbpp(RowEnvironment):
             details={"names": tuple(wanted), "tests": tests, "setup": (*imports, setup)},
         )
 
-    def start(self) -> None:
-        require_sandbox()
-
     def problem_of(self, row: Row) -> Problem:
-        messages = chat(self.thinking_mode, row.prompt, "the whole Python code, with its imports,")
+        messages = chat(
+            self.thinking_mode, row.prompt, "the whole Python code, with its imports,", "code"
+        )
         return Problem(messages, row.answer, row.details)
 
-    def grade(self, problem: Problem, completion: str) -> Grade:
-        reply, details = read_reply(self.thinking_mode, completion), problem.details
+    def grade_reply(self, problem: Problem, reply: Reply) -> Grade:
+        details = problem.details
         readings, setup = as_module(code_in(reply.answer)), "\n".join(details["setup"])
         return grade_python(reply, readings, details["names"], details["tests"], setup=setup)
 

@@ -3,6 +3,10 @@
 import re
 from fractions import Fraction
 
+from grail.envs.graders.units import NUMBER_WORDS
+
+TEXT_COMMAND = r"\\(?:text(?:bf|it|rm|sf|tt|up|normal)?|math(?:rm|bf|it|sf)|[mh]box)(?![a-z])"
+
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*")
 _BARE = re.compile(r"-?\d+(?:[.,]\d+)*|.")
 _GUESS_BESIDE = re.compile(
@@ -12,17 +16,28 @@ _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 
 _MAX_CHARS = 500
 _FULL_WIDTH = {0xFF10 + digit: str(digit) for digit in range(10)}
-_SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9}
+_RAISED = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
+_LOWERED = str.maketrans("₀₁₂₃₄₅₆₇₈₉", "0123456789")
+_SCALES = {
+    "hundred": 100,
+    "thousand": 10**3,
+    "million": 10**6,
+    "billion": 10**9,
+    "trillion": 10**12,
+}
+_OPERAND = r"[(\s-]*+\d[\d.,]*+[)\s]*+"
 # What changes neither the value nor how many values there are.
 _REWRITES = (
-    (r"[\u2212\u2013]", "-"),
     (r"\{,\}", ","),
     (r"\\[!,;:]|\\?[$€£¥₹%]|\\[()\[\]]|\*\*(?!\s*\d+\s*$)|\^\{?\\circ\}?", ""),
     (r"\\[dtc]?frac\s*(?:\{\s*(-?[\d.]+)\s*\}|(\d))\s*(?:\{\s*([\d.]+)\s*\}|(\d))", r" \1\2/\3\4"),
-    (r"\\(?:text|textbf|mathrm|mathbf|mbox)\b|\\ |[{}~]", " "),
-    (r"(?<=[a-z])(?: ?\^ ?[23]\b|[²³])", ""),  # square metres
+    (r"\\times\b|\\cdot\b|[\u00d7\u00b7]", "*"),
+    (r"\\div\b", "/"),
+    (rf"{TEXT_COMMAND}|\\(?:q?quad|displaystyle)\b|\\ |[{{}}~]", " "),
     (r"\s+", " "),
-    (r"^(?!.*\d, )[\d.,\s()+*/x\u00d7\u00f7-]+\d\)? ?=", ""),  # 9 * 2 = 18
+    (r"(?<=[a-z]) ?\^ ?[23]\b", ""),  # square metres
+    (r"(?<=\d) ?[*x] ?10 ?\^ ?\(?([-+]?\d+)\)?", r"e\1"),
+    (rf"^{_OPERAND}(?:[-+*/x\u00f7]{_OPERAND})++=", ""),  # 9 * 2 = 18
     (r"(?<![\w]) ?- (?=\d)", "-"),
 )
 _NUMBER = re.compile(
@@ -34,9 +49,13 @@ _NUMBER = re.compile(
 )
 # Beside the number, these hedge it, name another or make it part of an expression.
 _DOUBT = re.compile(
-    r"[\d\\^<>\u2264\u2265\u2260\u00b1\u221a\u03c0²³¼½¾\u2070-\u209f\u2150-\u215f]|#!|#\+"
+    r"[\d\\^<>\u2264\u2265\u2260\u00b1\u221a\u03c0¼½¾\u2070-\u209f\u2150-\u215f]|#!|# ?\+"
     r"|\b(?:or|not|either|between|(?:more|less|fewer|greater) than|at (?:least|most))\b"
-    r"|\b(?:negative|minus) +#|# ?(?:k|dozens?)\b"
+    r"|\b(?:negative|minus|over|under|above|below|up to|sqrt|root(?: of)?|log|ln|sin|cos|tan)[ (]+#"
+    r"|\b(?:half|third|quarter)(?: of)? +#|\b(?:twice|double) +#|n't\b"
+    r"|# ?(?:k|bn|[a-z]+illions?|dozens?|pi|squared|cubed|factorial|tenths?|halves|thirds)\b"
+    rf"|# ?(?:,|and|to|plus|minus|times|over)(?: an?)? (?:{NUMBER_WORDS})\b(?! [a-z])"
+    r"|#[abeinxyz]\b|# [xyz]\b|# ?[-*] ?[a-z]\b|\b[a-z] ?[-+*/] ?(?:[a-z] ?=)? *#"
 )
 
 
@@ -71,6 +90,13 @@ def is_balanced(text: str) -> bool:
     return boxes(f"\\boxed{{{text}}}") == [text.strip()]
 
 
+def in_ascii(text: str) -> str:
+    """Write Unicode's digits, minus signs, powers and subscripts as LaTeX does."""
+    text = re.sub("[\u2212\u2013]", "-", text.translate(_FULL_WIDTH))
+    text = re.sub("[⁰¹²³⁴-⁹⁻]+", lambda power: f"^{{{power[0].translate(_RAISED)}}}", text)
+    return re.sub("[₀-₉]+", lambda index: f"_{{{index[0].translate(_LOWERED)}}}", text)
+
+
 def read_number(answer: str) -> Fraction | None:
     """Return an answer's one number, or None. Units, currencies and a sentence are ignored."""
     if answer.count("####") == 1:  # GSM8K's own mark, which models have learned
@@ -78,7 +104,7 @@ def read_number(answer: str) -> Fraction | None:
     text = unboxed(answer)
     if text is None or len(text) > _MAX_CHARS:
         return None
-    text = text.strip().lower().translate(_FULL_WIDTH)
+    text = in_ascii(text).strip().lower()
     for pattern, replacement in _REWRITES:
         text = re.sub(pattern, replacement, text)
     number = _NUMBER.search(text)

@@ -4,7 +4,7 @@ from grail.envs.sandbox.pool import MIB, Job, Limits, Outcome, Profile, Sandbox
 
 __all__ = ["MIB", "PYTHON", "Job", "Limits", "Outcome", "Profile", "Sandbox", "require_sandbox"]
 
-PYTHON = Sandbox(Profile("python_tests"))
+PYTHON = Sandbox(Profile("python_tests", packages=("numpy",), alone=True))
 
 
 def require_sandbox() -> None:

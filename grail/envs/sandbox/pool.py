@@ -32,7 +32,7 @@ _REPORT_BYTES = 4096
 
 _REMEDY = (
     "install bubblewrap (`apt install bubblewrap libseccomp2`, or the same from dnf or "
-    "conda-forge) on Linux, and allow user namespaces. See docs/environments.md#sandbox"
+    "conda-forge) on Linux, and allow user namespaces. See Sandbox in the manual"
 )
 
 _GUEST = Path(__file__).parent / "guest"
@@ -72,6 +72,7 @@ class Profile:
 
     module: str  # in `guest`. The worker imports it once, and forks for each job
     packages: tuple[str, ...] = ()  # if any, the folders that they are installed in are visible
+    alone: bool = False  # of those folders only the packages themselves are, with their libraries
     variables: dict[str, str] = field(default_factory=dict)
     jailed: bool = True  # False only where a stranger's text is parsed, and never run
     scratch: bool = False  # adds a small folder to write in
@@ -263,6 +264,9 @@ def _worker_command(profile: Profile) -> list[str]:
     if bubblewrap is None:
         raise ConfigError(f"generated code needs a sandbox, and bwrap is not on PATH: {_REMEDY}")
     visible = [*_LIBRARIES, python, f"{sys.base_prefix}/lib", sysconfig.get_path("stdlib")]
+    if profile.alone:
+        homes = (f"{_installed_in(package)}/{package}" for package in profile.packages)
+        folders = [f"{home}{suffix}" for home in homes for suffix in ("", ".libs")]
     if profile.gpu:
         visible += [*_COMPILER, sysconfig.get_path("include"), "/sys"]
     return [

@@ -5,6 +5,7 @@ Python values go as JSON. Only plain data crosses, so no answer brings its own `
 
 import json
 import socket
+import sys
 from collections import deque
 from collections.abc import Callable
 from decimal import Decimal
@@ -90,6 +91,10 @@ def encode(value: object, refer: Callable[[Any], int]) -> Any:
             return ["dict", [[encode(k, refer), encode(v, refer)] for k, v in value.items()]]
         case type() if value in _TYPES.values():
             return ["type", value.__name__]
+    if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.ndarray | numpy.generic):
+        array = numpy.asarray(value)
+        flat = [encode(item, refer) for item in array.ravel().tolist()]
+        return ["array", array.dtype.str, array.shape, flat] if array.ndim else flat[0]
     for name, kind in _COLLECTIONS.items():
         if isinstance(value, kind):
             items: Any = value
@@ -118,6 +123,10 @@ def decode(data: Any, resolve: Callable[[int], object]) -> Any:
             return _TYPES[name]
         case ["object", int(number)]:
             return resolve(number)
+        case ["array", str(dtype), list(shape), list(items)]:
+            import numpy  # slow, and seldom needed
+
+            return numpy.array([decode(item, resolve) for item in items], dtype).reshape(shape)
         case [str(name), list(items)]:
             return _COLLECTIONS[name](decode(item, resolve) for item in items)
     raise ValueError("not an encoded value")

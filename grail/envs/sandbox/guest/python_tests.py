@@ -1,11 +1,12 @@
 """Tests in one jail, the answer in another. The answer sees arguments, never what is expected."""
 
 import builtins
-import importlib
+import importlib.util
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from types import ModuleType
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 from .channel import Channel, ChannelError, decode, encode
@@ -17,6 +18,16 @@ def warm_up() -> None:
     """Import the modules that answers often use, so that every job inherits them."""
     for name in _COMMON_MODULES.split():
         importlib.import_module(name)
+    # Whatever is installed beside numpy differs between nodes, and so must not be found.
+    if (numpy := importlib.util.find_spec("numpy")) and numpy.origin:
+        sys.path.remove(str(Path(numpy.origin).parent.parent))
+        finder = SimpleNamespace(find_spec=lambda name, *_: numpy if name == "numpy" else None)
+        sys.meta_path.append(finder)
+
+
+def _seed_numpy(*sources: str) -> None:
+    if any("numpy" in source for source in sources) and any("random" in s for s in sources):
+        importlib.import_module("numpy.random").seed(0)
 
 
 def answer(request: dict[str, Any], judge: Channel) -> None:
@@ -27,6 +38,7 @@ def answer(request: dict[str, Any], judge: Channel) -> None:
         return
     module = sys.modules["solution"] = ModuleType("solution")
     vars(module).update(exit=sys.exit, quit=sys.exit)
+    _seed_numpy(source)
     exec(source, vars(module))
     objects: list[Any] = [module]
 
@@ -64,6 +76,7 @@ def judge(request: dict[str, Any], channel: Channel) -> dict[str, Any]:
     """Run the tests on proxies of the answer's objects, and count those that pass."""
     # Before anything is heard from the answer: a failure here is the data's, and an outage.
     scope: dict[str, Any] = {"__name__": "tests"}
+    _seed_numpy(request["preamble"], request["setup"], *request["tests"])
     exec(request["preamble"], scope)
     setup, *tests = (compile(s, "tests.py", "exec") for s in [request["setup"], *request["tests"]])
 
@@ -94,6 +107,8 @@ class _Remote:
         return self._request("call", arguments, keywords)
 
     def __getattr__(self, name: str) -> Any:
+        if name.startswith("__array"):  # numpy would read our memory wherever the answer says
+            raise AttributeError(name)
         return self._request("get", [name], {})
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -120,6 +135,11 @@ class _Remote:
             raised = getattr(builtins, content, None)
         except (ChannelError, ValueError, TypeError, LookupError, ArithmeticError, RecursionError):
             raise _AnswerGoneError from None
-        if isinstance(raised, type) and issubclass(raised, Exception):
+        # StopIteration would end a test's `all(map(...))` early, and so pass it.
+        if (
+            isinstance(raised, type)
+            and issubclass(raised, Exception)
+            and raised is not StopIteration
+        ):
             raise raised
         raise RuntimeError("the answer raised an error of its own")
