@@ -11,15 +11,16 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
-from grail.miner.prover_pool import ProverPool
-
+from grail.envs import mix
 from grail.localnet.cheats import MINERS
 from grail.localnet.plan import PLAN_FILE, Plan
+from grail.miner.prover_pool import ProverPool
 from tests.support.models import CPU, write_tiny_model
 from tests.support.net import Net
 
 SETTINGS = {
-    "env_id": "open_ended",
+    "env_id": "open_ended=1000,quiz:custom",
+    "env_data": "quiz.csv",
     "answer_format": "plain",
     "system_prompt": "the king",
     "gen_max_tokens": 4,
@@ -30,6 +31,8 @@ SETTINGS = {
 if __name__ == "__main__":
     (folder := Path(sys.argv[1])).mkdir(parents=True)
     os.chdir(folder)  # so that no file names a path of this machine
+    Path("quiz.csv").write_text("prompt,answer\nOne?,1\nTwo?,2\n")
+    mix.MAX_INLINE_BYTES = 0  # so that the rows are published apart
     small = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 4}
     model = write_tiny_model(Path("model"), tie_word_embeddings=True, **small)
     with closing(ProverPool([CPU])) as provers:
@@ -56,5 +59,5 @@ if __name__ == "__main__":
     Path(PLAN_FILE).write_text(plan.model_dump_json())
     for scratch in ("cache", "model", "wallets", "trainer/outgoing"):
         shutil.rmtree(scratch)
-    for leftover in Path().glob("chain.sqlite-*"):
+    for leftover in (Path("quiz.csv"), *Path().glob("chain.sqlite-*")):
         leftover.unlink()
