@@ -61,8 +61,8 @@ def harm(path: Path, rng: random.Random) -> str:
     if (way := rng.choice(ways) if before.st_size else "deleted") == "deleted":
         path.unlink()
         return way
-    with path.open("r+b") as file:
-        at = rng.randrange(before.st_size)
+    with path.open("r+b", buffering=0) as file:
+        at = rng.choice([n for n, byte in enumerate(file.read()) if byte] or [0])  # not padding
         old = os.pread(file.fileno(), 4096 if way == "zeroed" else 4, at)
         if way == "cut short":
             file.truncate(rng.choice([0, at]))
