@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
+from typing import ClassVar
 
 from grail.envs.base import Fields, Grade, Problem, Row, RowEnvironment
 from grail.envs.data.layouts import COLUMNS, Question, read_question

@@ -88,6 +88,10 @@ BAD_FILES = {
         "line 2.*times",
     ),
     "sqrt.jsonl": (r'{"prompt": "\sqrt 4", "answer": 2}', "line 1.*double each backslash"),
+    "stand-in.jsonl": (
+        '{"input": "a", "output": "b"}\n{"instruction": "a", "input": "", "output": "b"}',
+        "line 2 has its prompt in 'instruction'",
+    ),
     "no-comma.json": ('[{"prompt": "a", "answer": 1}\n{}]', "line 2 is not JSON"),
     "cut.json": ('[{"prompt": "a", "answer": 1},', "line 1 is not JSON"),
     "deep.jsonl": ("[" * 100_000, "nested too deeply"),

@@ -76,6 +76,7 @@ WITH_CHOICES = {
     "letter": lambda q, a: {"question": q, "choices": options(a), "answer": letter(a)},
     "text": lambda q, a: {"question": q, "options": options(a), "answer": a},
     "index": lambda q, a: {"question": q, "choices": options(a), "answer": options(a).index(a)},
+    "float": lambda q, a: {"question": q, "choices": options(a), "answer": len(a) % 4.0},
     "columns": lambda q, a: {
         "question": q,
         **dict(zip("ABCD", options(a), strict=True)),
@@ -186,6 +187,7 @@ def test_another_grader_compares_the_text_of_the_choice(tmp_path):
         ({"choices": ["x", "y"], "answer": "A. y"}, "names 2 of its choices"),
         ({"choices": "x or y", "answer": "A"}, "not a list"),
         ({"a": "x", "b": "", "c": "z", "answer": "C"}, "no empty one"),
+        ({"a": "x", "c": "z", "answer": "C"}, "no empty one"),
         ({"answer": []}, "answer is empty"),
         ({"prompt": [said("tool", "1")], "answer": "1"}, "role is 'tool'"),
         ({"prompt": [said("assistant", "1")]}, "do not end with the user's"),

@@ -140,10 +140,12 @@ def _choices(fields: Fields, answers: list[str]) -> tuple[list[Any], list[str]]:
     keys = [key for key in _LETTER_COLUMNS if key in fields.names]
     value, labels = structured(fields.values.get("choices")), []
     if value in (None, "", []):
-        value = [fields.values.get(key) for key in keys]
+        if not keys:
+            return [], []
+        value = [fields.values.get(key) for key in _LETTER_COLUMNS]
         is_lettered = all(map(_LETTER.fullmatch, answers))
         # Two columns a and b are as often a sum's terms.
-        if keys != list(_LETTER_COLUMNS[: len(keys)]) or len(keys) < (2 if is_lettered else 3):
+        if not (len(keys) > 1 if is_lettered else keys[:3] == ["a", "b", "c"]):
             fields.pass_over(keys)
             return [], []
     else:
@@ -186,10 +188,10 @@ def _letter_of(answer: str, texts: list[str], labels: list[str], is_index: bool,
             places.add(place)
     elif (both := _LETTERED.fullmatch(answer)) and both[2] in texts and not places:
         places = {_LETTERS.index(both[1].upper()), texts.index(both[2])}
-    elif re.fullmatch(r"[0-9]{1,2}", answer):
-        if int(answer) < len(texts):
-            places.add(int(answer))
-        elif int(answer) == len(texts) and not places:  # so the other rows would be misread
+    elif index := re.fullmatch(r"([0-9]{1,2})(?:\.0)?", answer):
+        if int(index[1]) < len(texts):
+            places.add(int(index[1]))
+        elif int(index[1]) == len(texts) and not places:  # so the other rows would be misread
             raise ConfigError(
                 f"{where}: its answer is {answer}, and choices count from 0: write letters instead"
             )

@@ -14,7 +14,7 @@ import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import lru_cache, partial
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,7 @@ _BLOCK_BYTES = 1 << 20
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 20  # that may come before a CSV file's header
 _NAME_CHARS = 64  # a longer cell is no column's name
+_KEPT_HEADERS = 16  # of the sets of keys in a JSON file
 _BLANK = re.compile(r"[\s\ufeff]*")
 _JSON = json.JSONDecoder(object_pairs_hook=Pairs, parse_int=Numeral, parse_float=Numeral)
 
@@ -89,6 +90,16 @@ class _Header:
         self._used = {key: ".".join([names[at], *rest]) for key, (at, rest) in self.places.items()}
         read = {at for at, _ in self.places.values()}
         unused.update((name, None) for at, name in enumerate(names) if at not in read)
+
+    def require_like(self, other: "_Header") -> None:
+        """Refuse rows in which one column stands in for another that only some of them have."""
+        for key in self.places.keys() & other.places.keys():
+            ours, theirs = (each.names[each.places[key][0]] for each in (self, other))
+            if ours != theirs and (ours in other.names or theirs in self.names):
+                raise ValueError(
+                    f"has its {key} in {ours!r}, and an earlier row in {theirs!r}: give all rows "
+                    f"the same fields, or pass --columns {key}=NAME"
+                )
 
     def fields(self, where: str, cells: Sequence[Any], decimal_commas: bool = False) -> Fields:
         try:
@@ -195,14 +206,19 @@ def _count_lines(texts: Iterable[str], start: str) -> int:
 
 
 def _json_rows(texts: Iterator[str], header_of: "partial[_Header]") -> Iterator[Fields]:
-    known = lru_cache(64)(header_of)
+    headers: dict[tuple[str, ...], _Header] = {}
     for where, value in _json_values(texts):
         if not isinstance(value, Pairs):
             raise ValueError(f"{where} is not a JSON object: write one for each row")
-        try:
-            header = known(tuple([name for name, _ in value]))
-        except ValueError as error:
-            raise ValueError(f"{where} {error}") from None
+        if not (header := headers.get(names := tuple([name for name, _ in value]))):
+            try:
+                header = header_of(names)
+                for earlier in headers.values():
+                    header.require_like(earlier)
+            except ValueError as error:
+                raise ValueError(f"{where} {error}") from None
+            if len(headers) < _KEPT_HEADERS:
+                headers[names] = header
         yield header.fields(where, [cell for _, cell in value])
 
 
