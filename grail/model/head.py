@@ -69,9 +69,13 @@ class HeadOutput:
 
     def margins(self, tokens: Tensor, draws: Draws) -> Tensor:
         """Return how far each token's noised score is below the best: 0 if it is the draw."""
+        return self.replay(tokens, draws)[1]
+
+    def replay(self, tokens: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
+        """Return each row's draw, and the margin of its token."""
         drawn, best = self.draw(draws)
         gaps = (best - self._noised(self._rows, tokens, draws)).clamp_(min=0)
-        return gaps.masked_fill_(drawn == tokens, 0).float()
+        return drawn, gaps.masked_fill_(drawn == tokens, 0).float()
 
     def logprobs(
         self, tokens: Tensor, temperature: float, seen: Tensor | None = None, penalty: float = 1

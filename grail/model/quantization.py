@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 _GROUP = 64
@@ -18,3 +19,10 @@ def rounded(weight: Tensor, bits: int) -> Tensor:
     step = groups.abs().amax(dim=1, keepdim=True).clamp(min=1e-12) / (2 ** (bits - 1) - 1)
     result: Tensor = (groups / step).round() * step
     return result.reshape(weight.shape).to(weight.dtype)
+
+
+def rounded_to_fp8(weight: Tensor) -> Tensor:
+    """Round to 8-bit floats (e4m3), with one scale for each row, as inference servers do."""
+    rows, fp8 = weight.float(), torch.float8_e4m3fn
+    scale = rows.abs().amax(dim=1, keepdim=True).clamp(min=1e-12) / torch.finfo(fp8).max
+    return ((rows / scale).to(fp8).float() * scale).to(weight.dtype)

@@ -35,6 +35,7 @@ class Scores:
     raw_logprobs: Tensor | None = None  # at temperature 1, as evidence has them
     penalized_logprobs: Tensor | None = None  # with the repetition penalty too
     margins: Tensor | None = None
+    drawn: Tensor | None = None  # the ids that won the draw, as floats like the other columns
 
     @property
     def predicting_states(self) -> Tensor:
@@ -99,7 +100,8 @@ def score_calls(
                 seen = _seen(calls, rows, len(model.head)).to(device)
                 columns["penalized_logprobs"] = output.logprobs(tokens, temperature, seen, penalty)
         if draws is not None:
-            columns["margins"] = output.margins(tokens, draws[rows])
+            drawn, columns["margins"] = output.replay(tokens, draws[rows])
+            columns["drawn"] = drawn.float()
         chunks.append(torch.stack(list(columns.values())))
     results = torch.cat(chunks, dim=1).cpu()
     if not results.isfinite().all():

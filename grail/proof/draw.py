@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from grail.model.language_model import LanguageModel
 from grail.model.scoring import Scores, score_calls
 from grail.proof.base import Proof
 from grail.protocol.episode import Call, Episode, Noise
-from grail.protocol.policy import DEFAULT_OUTLIER_RATE, FABRICATED_MEAN_MARGIN
+from grail.protocol.policy import DEFAULT_OUTLIER_RATE, OUTLIER_RATE_BOUNDS
 from grail.protocol.revision.base import binomial_limit
+from grail.protocol.revision.two import FABRICATED_DRIFT
 from grail.protocol.seeds import Assignment
 from grail.protocol.verdict import Breach, Findings
 
@@ -28,6 +30,7 @@ class DrawProof(Proof):
     checks: ClassVar[tuple[str, ...]] = ("prompt", "tokens", "termination", "draw")
     honest_rejection_rate = _FALSE_REJECTION
     has_claims = False
+    fabricated_drift: ClassVar[float] = FABRICATED_DRIFT
 
     outlier_rate: float = DEFAULT_OUTLIER_RATE
 
@@ -67,18 +70,25 @@ class DrawProof(Proof):
     def check_sampling(self, scores: Scores) -> Findings:
         """Require the seeded draw, but for as many outliers as drift explains at this length.
 
-        An early stop is never such an outlier, or miners would choose how long episodes are.
+        A stop that was made up or passed over is never such an outlier: it sets the length.
         """
         if self.sampling is None or scores.margins is None:
             return {}
         margins, limit = scores.margins.numpy(), self.tolerances.margin_limit(self.sampling)
-        worst, outliers = int(margins.argmax()), int((margins > limit).sum())
-        allowed = binomial_limit(len(margins), self.outlier_rate, _FALSE_REJECTION)
+        worst, outliers = int(margins.argmax()), np.flatnonzero(margins > limit)
+        if not len(outliers):
+            return {"draw": None}
+        mean_limit = self.tolerances.mean_margin_limit(self.sampling, len(margins))
+        drift = self.margin_sum(scores) / len(margins) / mean_limit
+        allowed = allowed_outliers(len(margins), self.outlier_rate, drift)
         bound: float
-        if outliers > allowed:
-            detail, value, bound = "tokens over the margin", float(outliers), allowed
+        if len(outliers) > allowed:
+            detail, value, bound = "tokens over the margin", float(len(outliers)), allowed
         elif self._stop_exceeds(scores, 1):
             detail, value, bound, worst = "the stop's margin", margins[-1], limit, len(margins) - 1
+        elif passed := self._drawn_stops(scores, outliers):
+            worst = passed[0]
+            detail, value, bound = "passes over a stop, margin", margins[worst], limit
         elif margins[worst] > _GROSS_MARGIN * limit:
             detail, value, bound = "margin", margins[worst], _GROSS_MARGIN * limit
         else:
@@ -100,12 +110,19 @@ class DrawProof(Proof):
         clipped = np.minimum(scores.margins.numpy(), self.tolerances.margin_limit(self.sampling))
         return float(clipped.sum(dtype=np.float64))
 
+    def _drawn_stops(self, scores: Scores, positions: NDArray[np.intp]) -> list[int]:
+        """Return those of these positions at which the draw is a stop token."""
+        if scores.drawn is None or not self.stop_ids:
+            return []
+        stops = np.isin(scores.drawn.numpy()[positions], list(self.stop_ids))
+        return [int(position) for position in positions[stops]]
+
     def _is_fabricated(self, scores: Scores, stop_limits: float) -> bool:
         """A forged stop is the one edit of a single token that saves the miner work."""
         if self.sampling is None:
             return False
         length = len(scores.logprobs)
-        limit = self.tolerances.mean_margin_limit(self.sampling, length, FABRICATED_MEAN_MARGIN)
+        limit = self.tolerances.mean_margin_limit(self.sampling, length, self.fabricated_drift)
         return self._stop_exceeds(scores, stop_limits) or self.margin_sum(scores) > limit * length
 
     def _stop_exceeds(self, scores: Scores, limits: float) -> bool:
@@ -114,3 +131,13 @@ class DrawProof(Proof):
             return False
         margins, limit = scores.margins.numpy(), self.tolerances.margin_limit(self.sampling)
         return len(margins) < self.sampling.max_tokens and bool(margins[-1] > limits * limit)
+
+
+def allowed_outliers(tokens: int, rate: float, drift: float) -> int:
+    """Return the most outliers that an episode may have, at `drift` times its mean margin's limit.
+
+    Drift over that limit already costs in proportion. Its outliers must not reject on top, or a
+    tolerance that is too tight for everyone would reject every long episode.
+    """
+    widened = min(rate * max(1, drift * drift), OUTLIER_RATE_BOUNDS[1])
+    return binomial_limit(tokens, widened, _FALSE_REJECTION)

@@ -20,6 +20,7 @@ from grail.proof.draw import DrawProof
 from grail.protocol.episode import Episode, evidence_of
 from grail.protocol.errors import MalformedError
 from grail.protocol.hashing import shuffled, tagged_hash
+from grail.protocol.policy import FABRICATED_MEAN_MARGIN
 from grail.protocol.seeds import Assignment
 from grail.protocol.verdict import Breach, Findings
 
@@ -43,6 +44,7 @@ class ProofV6(DrawProof):
     checks = (*SHARED_CHECKS, "draw")
     honest_rejection_rate = 0.01
     has_claims = True
+    fabricated_drift = FABRICATED_MEAN_MARGIN
 
     def sketch(self, scores: Scores, randomness: bytes) -> bytes:
         return make_sketch(scores.predicting_states)

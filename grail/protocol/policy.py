@@ -95,6 +95,7 @@ class Tolerances(Record):
 # What `grail calibrate` proposes for SmolLM2-135M-Instruct on a CPU.
 DEFAULT_TOLERANCES = Tolerances(margin=0.69, mean_margin=0.003, sketch_error=0.099)
 DEFAULT_OUTLIER_RATE = 1e-3
+OUTLIER_RATE_BOUNDS = (1e-6, 0.02)
 
 
 Burn = Annotated[float, Field(ge=0, le=0.99)]
@@ -102,7 +103,7 @@ Demand = Annotated[int, Field(ge=1, le=2**48)]
 GroupSize = Annotated[int, Field(ge=2, le=128)]
 CostLength = Annotated[int, Field(ge=64, le=2**20)]
 AuditTokens = Annotated[int, Field(ge=1, le=2**28)]
-OutlierRate = Annotated[float, Field(ge=1e-6, le=0.02)]
+OutlierRate = Annotated[float, Field(ge=OUTLIER_RATE_BOUNDS[0], le=OUTLIER_RATE_BOUNDS[1])]
 
 
 class Market(Record):

@@ -10,12 +10,16 @@ from itertools import accumulate
 from grail.protocol.constants import Constants
 from grail.protocol.episode import Group
 from grail.protocol.hashing import tagged_int
-from grail.protocol.policy import FABRICATED_MEAN_MARGIN, Policy
+from grail.protocol.policy import Policy
 from grail.protocol.revision.base import Revision, Tally, conclusive_breach
 from grail.protocol.verdict import Breach, Outcome, Verdict
 
-# A rejection costs twice its share, or junk of full length would break even.
-_REJECTION_COST = 2
+# How many times its tolerance a mean margin must be, to be proof of fabrication. Drift far below
+# this has already lost its credit, so a lower figure would only put honest miners at risk.
+FABRICATED_DRIFT = 20
+# Half of an audit's draws measure the rejected share of work, and half that of episodes. Each
+# share costs twice, or junk would break even.
+_REJECTION_COST = 4
 
 
 def scaled_work(prompt_length: int, tokens: int, cost_length: int) -> int:
@@ -55,19 +59,24 @@ class Revision2(Revision):
     def audit_sample(
         self, challenge: bytes, hotkey: str, work: Sequence[int], budget: int, policy: Policy
     ) -> dict[int, list[int]]:
-        """Cut the work into equal stretches, and draw one unit of work from each."""
+        """Draw units of work, and as many slots. A group's slots are numbered on from its work.
+
+        Draws by work alone would never find a stub in the place of an episode that was skipped.
+        """
         if not (total := sum(work)):
             return {}
         constants, size = self.constants, policy.require_market().group_size
-        # Long episodes are drawn more often, so the mean that counts is weighted by work.
-        affordable = budget * size * total // sum(each * each for each in work)
-        draws = min(max(affordable, constants.audit_min), constants.audit_max, size * len(work))
+        slots = size * len(work)
+        # A draw by work favours long episodes. One by slot costs no more.
+        affordable = budget * size * total // (2 * sum(each * each for each in work))
+        draws = min(max(affordable, constants.audit_min), constants.audit_max // 2, slots)
         ends, sample = list(accumulate(work)), defaultdict(list)
-        for draw in range(draws):
-            offset = tagged_int("audit-work", challenge, hotkey, draw) % total
-            point = (draw * total + offset) // draws
+        for point in _spread(draws, total, "audit-work", challenge, hotkey):
             number = bisect_right(ends, point)
             sample[number].append(point - (ends[number] - work[number]))
+        for point in _spread(draws, slots, "audit-episodes", challenge, hotkey):
+            number, slot = divmod(point, size)
+            sample[number].append(work[number] + slot)
         return dict(sample)
 
     def slots_at(self, group: Group, points: Sequence[int], policy: Policy) -> list[int]:
@@ -78,7 +87,8 @@ class Revision2(Revision):
                 for episode in group.episodes
             )
         )
-        return [bisect_right(ends, point * scale) for point in points]
+        work = ends[-1] // scale
+        return [bisect_right(ends, p * scale) if p < work else p - work for p in points]
 
     def find_failure(
         self, verdicts: Sequence[Verdict], earlier: Tally, policy: Policy, honest_rate: float
@@ -86,18 +96,18 @@ class Revision2(Revision):
         """Fail a miner for fabrication alone. Its record plays no part."""
         if breach := conclusive_breach(verdicts):
             return breach
-        margins, tokens = _pooled(verdicts)
-        if not tokens:
+        scored = _scored(verdicts)
+        if not (tokens := sum(verdict.tokens for verdict in scored)):
             return None
-        mean = margins / tokens
-        limit = policy.tolerances.mean_margin_limit(policy.sampling, tokens, FABRICATED_MEAN_MARGIN)
+        mean = math.fsum(verdict.margin_sum for verdict in scored) / tokens
+        limit = policy.tolerances.mean_margin_limit(policy.sampling, tokens, FABRICATED_DRIFT)
         if mean <= limit:
             return None
         detail = "not the seeded draw, mean margin"
         return Breach(check="draw", detail=detail, value=mean, limit=limit, conclusive=True)
 
     def window_credit(self, work: int, verdicts: Sequence[Verdict], policy: Policy) -> float | None:
-        """Return the delivered work, less twice the rejected share, and scaled for drift."""
+        """Return the delivered work, less what rejections cost, and scaled for drift."""
         if any(verdict.outcome == Outcome.UNDECIDED for verdict in verdicts):
             return None
         if not verdicts:
@@ -114,6 +124,21 @@ class Revision2(Revision):
         price = (1 - market.burn) / max(market.demand, supply)
         return {h: None if credit is None else price * credit for h, credit in credits.items()}
 
+    def mean_credit(
+        self,
+        credits: Sequence[float | None],
+        judged_windows: int,
+        earlier: Sequence[float | None] = (),
+    ) -> float:
+        """Let the mean of the earlier, decided windows stand in for each undecided one.
+
+        If the newest stood in, it would be worth more than the rest, and miners would work in it.
+        """
+        decided = [credit for credit in earlier if credit is not None]
+        mean = math.fsum(decided) / max(1, len(decided))
+        evened = [None if credit is None else mean for credit in earlier]
+        return super().mean_credit(credits, judged_windows, evened)
+
     def weights(self, means: Mapping[str, float], owner: str | None) -> dict[str, float]:
         """Give each miner its mean share, and the owner the rest."""
         # The windows that stand in for undecided ones could add up to more than there is.
@@ -129,16 +154,25 @@ def drift_scale(verdicts: Sequence[Verdict], policy: Policy) -> float:
 
     Noise only decides whether to scale. Taking it off the mean would favour small audits.
     """
-    margins, tokens = _pooled(verdicts)
-    tolerances, sampling = policy.tolerances, policy.sampling
+    scored, tolerances, sampling = _scored(verdicts), policy.tolerances, policy.sampling
+    tokens, margins = sum(v.tokens for v in scored), math.fsum(v.margin_sum for v in scored)
     if not tokens or margins <= tokens * tolerances.mean_margin_limit(sampling, tokens):
         return 1.0
-    # The reciprocal of a short sum is too large on average, by about one clipped margin's worth.
-    unbiased = margins + tolerances.margin_limit(sampling) / 2
-    return tokens * tolerances.mean_margin / sampling.temperature / unbiased
+    scale = tolerances.mean_margin / sampling.temperature * tokens / margins
+    if (n := len(scored)) > 1:
+        # Beale's correction. A ratio of short sums is too large on average, and splits would pay.
+        both = math.fsum(v.tokens * v.margin_sum for v in scored) / (tokens * margins)
+        squares = math.fsum(v.margin_sum * v.margin_sum for v in scored) / (margins * margins)
+        scale *= (n - 2 + n * both) / (n - 2 + n * squares)
+    return min(1.0, scale)
 
 
-def _pooled(verdicts: Sequence[Verdict]) -> tuple[float, int]:
-    """Return the sum of the clipped margins and their number, counting each slot once."""
-    distinct = {(verdict.group, verdict.slot): verdict for verdict in verdicts}.values()
-    return math.fsum(v.margin_sum for v in distinct), sum(v.tokens for v in distinct)
+def _scored(verdicts: Sequence[Verdict]) -> list[Verdict]:
+    """Return one verdict for each slot that reached the model."""
+    return list({(v.group, v.slot): v for v in verdicts if v.tokens}.values())
+
+
+def _spread(draws: int, total: int, domain: str, challenge: bytes, hotkey: str) -> list[int]:
+    """Cut the numbers below `total` into equal stretches, and draw one from each."""
+    offsets = (tagged_int(domain, challenge, hotkey, draw) % total for draw in range(draws))
+    return [(draw * total + offset) // draws for draw, offset in enumerate(offsets)]
