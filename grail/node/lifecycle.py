@@ -74,7 +74,7 @@ def open_node(
             log.info("this is a dry run, as %s: nothing is sent", subnet.hotkey.address)
         else:
             subnet = connect(config, heartbeat)
-            _check_set_up(config, subnet, role)
+            checks.patiently(partial(_check_set_up, config, subnet, role))
             state_dir = state_folder(config, role, subnet.hotkey.address)
             stack.enter_context(exclusive(state_dir))
             bind_state(state_dir, subnet)
@@ -124,7 +124,7 @@ def _check_set_up(config: NodeConfig, subnet: Subnet, role: Role) -> None:
     checks.bucket_keys(subnet)
     checks.record(subnet, role)
     # These can come right while the node runs.
-    passing = [partial(checks.disk, config.cache_dir, role), partial(checks.clock, subnet)]
+    passing = [partial(checks.disk, config.cache_dir), partial(checks.clock, subnet)]
     for check in passing + ([partial(checks.permit, subnet)] if role == "validator" else []):
         try:
             check()

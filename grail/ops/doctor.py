@@ -3,20 +3,32 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, cast
 
 from grail.checkpoint.feed import NoCheckpointError
+from grail.checkpoint.weights import Weights
 from grail.envs.registry import require_gradable
 from grail.envs.sandbox import require_sandbox
 from grail.generate.config import EngineConfig
-from grail.model.device import require_devices
+from grail.model.device import DeviceConfig, require_devices
+from grail.model.files import resolve_model
+from grail.network.live.chain import LiveChain, SubnetLimits
+from grail.network.live.rpc import is_public
 from grail.network.subnet import Subnet
 from grail.node import checks, connect
 from grail.node.config import NodeConfig, Role
+from grail.node.state import state_folder
+from grail.protocol.commitment import Commitment
 from grail.protocol.errors import ConfigError, GrailError, OutageError
 from grail.rl.config import TrainConfig
+from grail.runtime.files import expand_home
 from grail.trainer.config import RunConfig
 from grail.validator.config import ValidatorConfig
+
+if TYPE_CHECKING:
+    from grail.trainer.run import Run
+
+_WARNING = "warning: "
 
 
 @dataclass(frozen=True)
@@ -25,7 +37,7 @@ class Finding:
 
     check: str
     status: Literal["ok", "failed", "skipped"]
-    detail: str  # of a failure: its cause and its remedy
+    detail: str  # of a failure: its cause and its remedy. That of a pass may be a warning
 
 
 @dataclass
@@ -40,6 +52,7 @@ class Doctor:
     run: RunConfig
     train: TrainConfig
     _passed: set[str] = field(default_factory=set, init=False)
+    _has_checkpoint: bool = field(default=False, init=False)
     _checkpoint_bytes: int = field(default=0, init=False)
 
     def findings(self) -> Iterator[Finding]:
@@ -49,21 +62,34 @@ class Doctor:
         yield check("gpu", self._devices)
         if role == "miner":
             yield check("engine", self._engine)
+        if role == "trainer":
+            is_here = expand_home(self.run.train_model_id or ".").is_dir()
+            yield (self._check_after if is_here else online)("model", self._model, "settings")
         yield check("wallet", lambda: connect.open_wallet(config).address)
         yield check("bucket", self._bucket)
         yield check("sandbox", self._sandbox)
+        if is_live := not config.local_dir:
+            yield check("endpoint", self._endpoint)
         yield online("chain", lambda: checks.chain(self._reader), "settings")
         yield online("clock", lambda: checks.clock(self._reader), "chain")
         yield online("beacon", self._beacon, "chain")
         yield online("checkpoint", self._checkpoint, "chain")
+        if is_live:
+            yield check("jurisdiction", self._jurisdiction)
+        if is_live and role != "validator":
+            yield online("quota", self._quota, "chain", "bucket")
+        if is_live and role != "miner":
+            yield online("weights", lambda: checks.weight_limits(self._limits), "chain")
         yield online("registration", lambda: checks.registration(self._us), "chain", "wallet")
         if role == "validator":
             yield online("permit", lambda: checks.permit(self._us), "registration")
+        if role == "trainer":
+            yield online("owner", self._owner, "registration")
         yield online(
             "keys", lambda: checks.bucket_keys(self._writer), "settings", "wallet", "bucket"
         )
         yield online("record", lambda: checks.record(self._writer, role), "registration", "keys")
-        yield check("disk", lambda: checks.disk(config.cache_dir, role, self._checkpoint_bytes))
+        yield check("disk", self._disk)
 
     def _check(self, name: str, check: Callable[[], str]) -> Finding:
         try:
@@ -76,6 +102,9 @@ class Doctor:
     def _check_online(self, name: str, check: Callable[[], str], *needs: str) -> Finding:
         if self.offline:
             return Finding(name, "skipped", "needs the network")
+        return self._check_after(name, check, *needs)
+
+    def _check_after(self, name: str, check: Callable[[], str], *needs: str) -> Finding:
         if missing := [need for need in needs if need not in self._passed]:
             return Finding(name, "skipped", f"needs {' and '.join(missing)}")
         return self._check(name, check)
@@ -93,13 +122,21 @@ class Doctor:
     def _writer(self) -> Subnet:
         return connect.connect(self.node)
 
+    @cached_property
+    def _limits(self) -> SubnetLimits:
+        return cast(LiveChain, self._reader.chain).limits()  # asked only on the live network
+
+    @cached_property
+    def _run(self) -> "Run":
+        from grail.trainer.run import Run
+
+        return Run.of(self.run)
+
     def _settings(self) -> str:
         config = self.node
         connect.require_network(config)
         if self.role == "trainer":
-            from grail.trainer.run import Run
-
-            Run.of(self.run).require_publishable()
+            self._run.require_publishable()
             self.train.check()
         if config.local_dir:
             return f"the local network in {config.local_dir}"
@@ -122,6 +159,84 @@ class Doctor:
         if plan.layout is None:
             return f"{plan.name} on the CPU"
         return f"{plan.name} on GPUs {plan.layout.servers}, proofs on {plan.layout.provers}"
+
+    def _model(self) -> str:
+        """Open the model and its task as the trainer would, but on the CPU."""
+        from grail.model.language_model import LanguageModel
+
+        run, reference = self._run, self.train.trainer_kl_coef and self.train.ref_model_id
+        if not isinstance(run.origin, str):
+            return "one of our own checkpoints"
+        folder = resolve_model(run.origin)
+        if run.named_mix or not self.offline:  # the data may be on the hub
+            run.policy(folder)
+        weights = Weights.open(folder)
+        self._checkpoint_bytes = sum(
+            2 * t.entry.size // t.entry.width for t in weights.tensors.values()
+        )
+        model = LanguageModel(DeviceConfig(device="cpu", dtype="bfloat16"))
+        model.load(folder)
+        if reference and not self.offline:
+            model.load(resolve_model(reference))
+        return f"{run.origin}, {self._checkpoint_bytes / 1e6:,.1f} MB"
+
+    def _endpoint(self) -> str:
+        url = self.node.chain_endpoint
+        if is_public(url.get_secret_value()) if url else self.node.network != "local":
+            return (
+                f"{_WARNING}a public endpoint allows about 1 request a second for all nodes at "
+                "this address, and a refusal can cost a seal: set BT_CHAIN_ENDPOINT to your own"
+            )
+        return "not a public one"
+
+    def _jurisdiction(self) -> str:
+        from grail.network.live.store import jurisdiction_of
+
+        url = self.node.r2_endpoint_url
+        if not (place := url and jurisdiction_of(url.get_secret_value())):
+            return "none"
+        found = f"only nodes whose R2_ENDPOINT_URL names jurisdiction {place} can read our bucket"
+        if self._has_checkpoint:  # so the trainer's bucket is there too
+            return _WARNING + found
+        raise ConfigError(
+            f"{found}: unless all the subnet's do, make a bucket without one, and unset that"
+        )
+
+    def _quota(self) -> str:
+        record = Commitment(connect.read_credentials(self.node)).encode()
+        return checks.quota(self._reader, self._limits, len(record))
+
+    def _owner(self) -> str:
+        """Check that nodes follow this trainer, and that it cannot lose its UID."""
+        chain, us = self._reader.chain, self._us.hotkey.address
+        graph = chain.metagraph(chain.head())
+        if (followed := self.node.trainer_hotkey or graph.owner_hotkey) != us:
+            raise ConfigError(
+                f"nodes use the checkpoints of {followed}: train with that hotkey, or set "
+                f"GRAIL_TRAINER_HOTKEY={us} on every node"
+            )
+        if us == graph.owner_hotkey or self.node.local_dir:
+            return "this hotkey cannot be evicted"
+        risk = (
+            "a trainer earns nothing, so a full subnet evicts it once its immunity ends, and all "
+            "nodes stop: train with the owner's hotkey"
+        )
+        if len(graph.neurons) >= self._limits.max_uids:
+            raise ConfigError(f"all {len(graph.neurons)} UIDs are taken, and {risk}")
+        return _WARNING + risk
+
+    def _disk(self) -> str:
+        state = None
+        if self.role == "trainer":
+            address = connect.open_wallet(self.node).address if "wallet" in self._passed else ""
+            train = self.train
+            keeps_reference = bool(train.trainer_kl_coef) and not train.ref_model_id
+            size = checks.trainer_checkpoints(
+                bool(train.trainer_save_steps),
+                keeps_reference and self.run.train_checkpoint_window is not None,
+            )
+            state = state_folder(self.node, self.role, address), size
+        return checks.disk(self.node.cache_dir, self._checkpoint_bytes, state)
 
     def _bucket(self) -> str:
         if self.node.local_dir:
@@ -159,6 +274,7 @@ class Doctor:
             )
         for env in manifest.policy.envs:
             require_gradable(env)
-        self._checkpoint_bytes = manifest.size
+        self._has_checkpoint = True
+        self._checkpoint_bytes = max(self._checkpoint_bytes, manifest.size)
         envs = ", ".join(env.id for env in manifest.policy.envs)
         return f"step {manifest.step} on {envs}, {manifest.size / 1e6:,.1f} MB"

@@ -157,6 +157,12 @@ def test_a_node_that_is_stuck_is_left_for_the_next(live, monkeypatch):
         assert stuck.counts
 
 
+def test_the_owner_sets_weights_without_a_permit(live):
+    node = live.join("owner", 0)
+    node.chain.set_weights({0: 1}, version_key=1)
+    assert node.chain.weights(node.hotkey.address) == {0: 1}
+
+
 def test_an_unknown_subnet_is_named(live):
     with pytest.raises(ConfigError, match="no subnet 8"):
         live.join("a", netuid=8).require_registration()

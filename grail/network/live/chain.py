@@ -18,6 +18,7 @@ from grail.network.chain import (
     require_valid_weights,
 )
 from grail.network.live.backoff import ThrottledError
+from grail.network.live.client import Client
 from grail.network.live.rpc import Connection, NoAnswerError, Operation, urgently
 from grail.network.wallet import Hotkey
 from grail.protocol.errors import ConfigError, OutageError, ProtocolViolationError
@@ -286,7 +287,7 @@ class LiveChain:
         it is sent, its nonce lets it land only once.
         """
 
-        async def prepare(client: bt.Client) -> Any:
+        async def prepare(client: Client) -> Any:
             call = await compose(client)
             # This asks the node for the nonce, and so never trusts the SDK's cached one.
             return await client.prepare_call(
