@@ -11,7 +11,8 @@ _NO_WORD = re.compile(
     r"[\a\b][a-z]+"
     r"|\f(?:rac|orall|box|lat(?![a-z]))"
     r"|\v(?:ec(?![a-z])|ar(?:phi|epsilon|theta|nothing)|dots)"
-    r"|\t(?:imes|heta|riangle|frac|binom|ilde|herefore|ext(?:[a-z]{2,6})? ?\{|an(?:h|[(^\\{]))"
+    r"|\t(?:imes|heta|riangle|ilde|herefore|ext(?:[a-z]{2,6})? ?\{|an(?:h|[(^\\{]))"
+    r"|\t(?:frac|binom)(?= ?[{\d\\])"  # and not a variable in indented code
     r"|\r(?:ight|ho(?![a-z])|angle|floor|ceil|[vV]ert|brace|m[ {])"
     r"|\n(?:abla|otin(?![a-z])|mid(?= ?[\d\\])|[lg]eq(?![a-z])|eq(?![a-z_.(\[]|\d*\s*[=:,)]))"
 )

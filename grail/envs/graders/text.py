@@ -54,6 +54,8 @@ _EXPRESSION_REWRITES: tuple[tuple[str, str | Callable[[re.Match[str]], str]], ..
     (r"(?<![\w^.])(\d+\)?)\s*(?=(?:\\left)?\((?:\d|\\[dt]?frac))", r"\1 \\cdot "),
     (r"\u221a\s*(?:(\d+|[a-z])|\(([^()]*)\))", r"\\sqrt{\1\2}"),
     (r"\u00d7|(?<=\d) ?x ?(?=10\^)", r" \\times "),
+    (r"(?<=\d)(?:,\\!\s*|\{,\})(?=\d{3}(?!\d))", ""),
+    (r"=\s*(?:\\\$)?-?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?$", lambda total: total[0].replace(",", "")),
     (r"\u03c0", r"\\pi "),
     (r"(?<![\w.])(\d*)\.(\d*)\\overline\{(\d+)\}", lambda digits: _repeating(*digits.groups())),
 )

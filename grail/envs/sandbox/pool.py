@@ -72,12 +72,12 @@ class Profile:
 
     module: str  # in `guest`. The worker imports it once, and forks for each job
     packages: tuple[str, ...] = ()  # if any, the folders that they are installed in are visible
-    alone: bool = False  # of those folders only the packages themselves are, with their libraries
     variables: dict[str, str] = field(default_factory=dict)
     jailed: bool = True  # False only where a stranger's text is parsed, and never run
     scratch: bool = False  # adds a small folder to write in
     gpu: bool = False  # adds the devices, a compiler and a few processes. It needs `scratch`
     max_runs: int = 16  # at once
+    alone: bool = False  # only `packages` themselves are visible, not all of their folders
 
 
 @dataclass(frozen=True)
