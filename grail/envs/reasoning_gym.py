@@ -103,5 +103,5 @@ def _release() -> str:
         return version("reasoning-gym")
     except PackageNotFoundError:
         raise ConfigError(
-            'reasoning_gym needs an extra: run `pip install ".[reasoning-gym]"` in grail\'s folder'
+            'reasoning_gym needs an extra: run `pip install "reasoning-gym>=0.1.25,<0.2"`'
         ) from None
