@@ -96,10 +96,10 @@ class Revision2(Revision):
         """Fail a miner for fabrication alone. Its record plays no part."""
         if breach := conclusive_breach(verdicts):
             return breach
-        scored = _scored(verdicts)
-        if not (tokens := sum(verdict.tokens for verdict in scored)):
+        margins, tokens = _pooled(verdicts)
+        if not tokens:
             return None
-        mean = math.fsum(verdict.margin_sum for verdict in scored) / tokens
+        mean = margins / tokens
         limit = policy.tolerances.mean_margin_limit(policy.sampling, tokens, FABRICATED_DRIFT)
         if mean <= limit:
             return None
@@ -150,26 +150,24 @@ class Revision2(Revision):
 
 
 def drift_scale(verdicts: Sequence[Verdict], policy: Policy) -> float:
-    """Return 1 if an audit's mean margin is within the limit and its noise, else limit over mean.
+    """Return 1 if an audit's mean margin is within the limit and its noise.
 
-    Noise only decides whether to scale. Taking it off the mean would favour small audits.
+    Otherwise each draw counts as the tolerance over its own mean margin, and at most as 1. Such a
+    mean is the same in audits of every size. A ratio of pooled sums would favour small ones.
     """
-    scored, tolerances, sampling = _scored(verdicts), policy.tolerances, policy.sampling
-    tokens, margins = sum(v.tokens for v in scored), math.fsum(v.margin_sum for v in scored)
+    margins, tokens = _pooled(verdicts)
+    tolerances, sampling = policy.tolerances, policy.sampling
     if not tokens or margins <= tokens * tolerances.mean_margin_limit(sampling, tokens):
         return 1.0
-    scale = tolerances.mean_margin / sampling.temperature * tokens / margins
-    if (n := len(scored)) > 1:
-        # Beale's correction. A ratio of short sums is too large on average, and splits would pay.
-        both = math.fsum(v.tokens * v.margin_sum for v in scored) / (tokens * margins)
-        squares = math.fsum(v.margin_sum * v.margin_sum for v in scored) / (margins * margins)
-        scale *= (n - 2 + n * both) / (n - 2 + n * squares)
-    return min(1.0, scale)
+    tolerance = tolerances.mean_margin / sampling.temperature
+    means = [verdict.margin_sum / verdict.tokens for verdict in verdicts if verdict.tokens]
+    return math.fsum(tolerance / max(tolerance, mean) for mean in means) / len(means)
 
 
-def _scored(verdicts: Sequence[Verdict]) -> list[Verdict]:
-    """Return one verdict for each slot that reached the model."""
-    return list({(v.group, v.slot): v for v in verdicts if v.tokens}.values())
+def _pooled(verdicts: Sequence[Verdict]) -> tuple[float, int]:
+    """Return the sum of the clipped margins and their number, counting each slot once."""
+    distinct = {(verdict.group, verdict.slot): verdict for verdict in verdicts}.values()
+    return math.fsum(v.margin_sum for v in distinct), sum(v.tokens for v in distinct)
 
 
 def _spread(draws: int, total: int, domain: str, challenge: bytes, hotkey: str) -> list[int]:
