@@ -13,7 +13,7 @@ from grail.model.language_model import LanguageModel
 from grail.model.scoring import Scores
 from grail.network.wallet import is_signed_by
 from grail.proof import Proof
-from grail.protocol.episode import Call, Episode, Group, Tokens
+from grail.protocol.episode import Call, Episode, Group, Noise, Tokens
 from grail.protocol.errors import OutageError, ProtocolViolationError
 from grail.protocol.seeds import Assignment
 from grail.protocol.verdict import Breach, Findings, Outcome, Verdict
@@ -72,7 +72,7 @@ class Verifier:
         }
         if prompt:
             calls = {slot: call.with_prompt(prompt.tokens) for slot, call in calls.items()}
-        scored = proof.score(self.model, [*calls.values()], assignment.noise) if calls else []
+        scored = self.score([*calls.values()], assignment.noise) if calls else []
         scores = dict(zip(calls, scored, strict=True))
         for slot, own in scores.items():
             findings[slot] |= proof.check_evidence(
@@ -85,13 +85,18 @@ class Verifier:
         is_corrected = bool(self.task and prompt and self.task.is_corrected(prompt.env))
         for slot, grade in grades.items():
             claimed = episodes[slot].reward
-            if is_corrected and claimed is not None and math.isfinite(claimed):
+            breach = check_reward(claimed, grade, proof.reward_tolerance)
+            if breach and is_corrected and claimed is not None and math.isfinite(claimed):
                 continue  # it may be the former grader's, of which we have no copy
-            findings[slot]["reward"] = check_reward(claimed, grade, proof.reward_tolerance)
+            findings[slot]["reward"] = breach
         return [
             self._conclude(number, slot, findings[slot], scores.get(slot), grades.get(slot))
             for slot in slots
         ]
+
+    def score(self, calls: Sequence[Call], noise: Noise) -> list[Scores]:
+        """Run the scoring pass."""
+        return self.proof.score(self.model, calls, noise)
 
     def check_exact(
         self, assignment: Assignment, group: Group, slots: Sequence[int]

@@ -169,7 +169,7 @@ def test_a_trainer_cannot_make_the_delta_and_the_anchor_differ(run, monkeypatch)
             for name in ("../config.json", "modeling.py", "pytorch_model.bin")
         ),
         (lambda body: body.update(depth=3), MalformedError, "anchor"),
-        (lambda body: body.update(policy={"revision": 2}), UnknownRevisionError, "upgrade"),
+        (lambda body: body.update(policy={"revision": 3}), UnknownRevisionError, "upgrade"),
     ],
 )
 def test_a_manifest_that_we_must_not_follow(run, edit, error, message):

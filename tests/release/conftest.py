@@ -33,6 +33,7 @@ def quiz(tmp_path_factory):
         "GRAIL_ENV_ID": "custom",
         "GRAIL_ENV_DATA": str(folder / "quiz.csv"),
         "GRAIL_DEVICE": "cpu",
+        "GRAIL_DTYPE": "float32",  # in bf16, releases differ by rounding
         "GRAIL_THREADS": "1",
         "GRAIL_GEN_MAX_TOKENS": "12",
         "GRAIL_GEN_TEMPERATURE": "1",

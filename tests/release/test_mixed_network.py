@@ -29,6 +29,7 @@ V5_BY_CHANCE = {("termination", False), ("distribution", False), ("duplicate", F
 def mixed(releases, released, quiz, tmp_path_factory):
     folder = tmp_path_factory.mktemp("mixed")
     trees = dict(zip(AGES, (released, TODAY), strict=True))
+    quiz = quiz | {"GRAIL_ENV_ID": "quiz"}  # on a corrected built-in task, a release says "upgrade"
     variables = {age: quiz | t.variables(folder / "witness.jsonl") for age, t in trees.items()}
     request = {
         "folder": folder / "run",

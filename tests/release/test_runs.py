@@ -212,14 +212,17 @@ def test_the_resumed_network_goes_on_with_the_same_run(run, resumed):
     assert_kept(key_paths(before), key_paths(after))
     assert after["windows"] == MORE_WINDOWS
     assert not differences(before["checkpoints"], after["checkpoints"][: WINDOWS + 1])
-    assert [c["step"] for c in after["checkpoints"]] == list(range(MORE_WINDOWS + 1))
+    # The release's last step is published again, under the corrected grader.
+    steps = sorted([*range(MORE_WINDOWS + 1), WINDOWS])
+    assert [c["step"] for c in after["checkpoints"]] == steps
     honest, cheat = after["miners"]
     assert [honest["hotkey"], cheat["hotkey"]] == [miner["hotkey"] for miner in before["miners"]]
     assert (honest["accepted"], honest["rejected"]) == (32 * MORE_WINDOWS, 0)
     assert honest["weight"] > 0 and cheat["weight"] == 0
     manifests = documents(resumed, "checkpoints/*/manifest.json")
     first, *later = (manifest["policy"] for manifest in manifests)
-    assert later == [first] * MORE_WINDOWS
+    corrected = first | {"envs": [first["envs"][0] | {"version": 2}]}
+    assert later == [first] * WINDOWS + [corrected] * (MORE_WINDOWS - WINDOWS + 1)
 
 
 def test_the_resumed_trainer_has_the_saved_optimizer_and_buffer(run, resumed, tmp_path):

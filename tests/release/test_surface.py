@@ -189,7 +189,8 @@ def test_environments_pose_and_grade_as_before_and_so_do_those_of_other_packages
     results = on_both(released, "commands", jobs, tmp_path, paths=[package])
     for result in results:  # more may be installed today
         listed = json.loads(result["list"]["stdout"])
-        result["list"]["stdout"] = json.dumps({e["id"]: e | {"summary": None} for e in listed})
+        changing = {"summary": None, "version": None}  # a corrected grader has a new version
+        result["list"]["stdout"] = json.dumps({e["id"]: e | changing for e in listed})
     shown = assert_same_json(*results)
     assert [line["success"] for line in shown["grade echo"]] == [True, False, False]
 
