@@ -12,9 +12,9 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from grail.miner.prover_pool import ProverPool
-
+from grail.localnet.catalogue import cheats_under
 from grail.localnet.cheats import MINERS
+from grail.miner.prover_pool import ProverPool
 from grail.model.files import resolve_model
 from tests.support.models import CPU_BF16, SMOL
 from tests.support.net import Net
@@ -84,7 +84,8 @@ def main(proof: str) -> None:
     CPU_BF16.activate()
     # Few completions reach a natural end within 64 tokens, and this cheat needs one.
     longer = {"nudge-eos": {"gen_max_tokens": 256}} if proof == "v6" else {}
-    runs = [(name, name, longer.get(name, {})) for name in ("honest", *MINERS) if name != "stale"]
+    names = ("honest", *cheats_under(1))
+    runs = [(name, name, longer.get(name, {})) for name in names if name != "stale"]
     runs += [(f"stale, lr {lr:g}", "stale", {"trainer_lr": lr}) for lr in STALE_LEARNING_RATES]
     with closing(ProverPool([CPU_BF16])) as provers:
         for label, name, settings in runs:

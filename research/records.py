@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from grail.proof import PROOFS
-from grail.protocol.policy import DEFAULT_TOLERANCES, EnvSpec, Policy, Sampling
+from grail.protocol.policy import DEFAULT_TOLERANCES, EnvSpec, Market, Policy, Sampling
 from grail.protocol.revision import Tally, revision_for
 from grail.protocol.verdict import Breach, Outcome, Verdict
 
@@ -41,11 +41,12 @@ def pool(windows: list[dict], group: int | None = None) -> list[Verdict]:
     return [verdict(*row[1:]) for row in rows if group in (None, row[0])]
 
 
-def policy(proof: str, max_tokens: int = 64) -> Policy:
+def policy(proof: str, max_tokens: int = 64, market: Market | None = None) -> Policy:
     """Return the policy that the verdicts were measured under, as far as judging reads it."""
     return Policy(
         run_id="0" * 16,
-        revision=1,
+        revision=2 if market else 1,
+        market=market,
         proof=proof,
         envs=(EnvSpec(id="open_ended", version=1),),
         sampling=Sampling(
