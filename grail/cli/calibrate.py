@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from grail.ops.calibration import Calibration
 
 _COLUMNS = {
-    "set-up (miner / verifier)": "{f.set_up}",
+    "miner / verifier": "{f.set_up}",
     "tokens": "{f.tokens}",
     "same draw": "{f.draw_match:.1%}",
     "mean margin": "{f.mean_margin:.2g}",
@@ -33,6 +33,7 @@ _COLUMNS = {
     "max sketch error": "{f.sketch_error:.3f}",
     "rejected": "{f.rejected}/{f.rollouts}",
     "audits failed": "{f.failed_audits}/{f.audits}",
+    "credit lost": "{f.credit_lost:.2%}",
 }
 
 
@@ -47,6 +48,15 @@ def calibrate(
     temperature: Annotated[float | None, Option(help="The policy's. [default: 0.7]")] = None,
     max_tokens: Annotated[int | None, Option(help="The longest completion. [default: 256]")] = None,
     rollouts: Annotated[int, Option(min=1, max=10**6, help="Honest rollouts in all.")] = 960,
+    long_rollouts: Annotated[
+        int | None,
+        Option(
+            min=0,
+            max=10**4,
+            help="Also run this many past any stop to --max-tokens, and keep the others to 16.",
+        ),
+    ] = None,
+    revision: Annotated[int | None, Option(help="The rules to judge by. [default: 1]")] = None,
     seed: Annotated[int, Option(min=0, max=2**32, help="Picks the rollouts.")] = 0,
     no_cheats: Annotated[bool, Option("--no-cheats", help="Honest set-ups only.")] = False,
     as_json: Json = False,
@@ -65,6 +75,7 @@ def calibrate(
         pipeline_url=engine_url or None,
         gen_temperature=temperature,
         gen_max_tokens=max_tokens,
+        revision=revision,
     )
     require_devices([settings.device])
     from rich.console import Console
@@ -85,6 +96,7 @@ def calibrate(
         seed=seed,
         cheats=not no_cheats,
         progress=progress,
+        long_rollouts=long_rollouts,
     )
     for name in found.over_bounds:
         errors.print(f"warning: honest drift needs more {name} than the protocol allows")
@@ -99,9 +111,13 @@ def _print(found: "Calibration") -> None:
     from rich.console import Console
     from rich.table import Table
 
-    table = Table(*_COLUMNS, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    columns = dict(_COLUMNS)
+    if "sketch_error" not in found.in_force:
+        del columns["max sketch error"]
+    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table.columns[0].min_width = 12
     for result in found.results:
-        table.add_row(*(cell.format(f=result) for cell in _COLUMNS.values()))
+        table.add_row(*(cell.format(f=result) for cell in columns.values()))
     Console().print(table)
     print("Verdicts are under the tolerances in force. Proposed for the trainer:")
     for name, value in found.tolerances.items():

@@ -22,6 +22,7 @@ from grail.miner.config import MinerConfig
 from grail.node.config import NodeConfig, Role
 from grail.protocol.constants import MAINNET
 from grail.protocol.errors import ConfigError
+from grail.protocol.policy import MAX_TOKENS
 from grail.rl.config import TrainConfig
 from grail.trainer.config import RunConfig
 from grail.validator.config import ValidatorConfig
@@ -62,7 +63,7 @@ class CalibrateSettings(Settings):
     """Defaults of `grail calibrate`."""
 
     env_id: str = "open_ended"
-    gen_max_tokens: int = Field(256, ge=1, le=MAINNET.token_cap)
+    gen_max_tokens: int = Field(256, ge=1, le=MAX_TOKENS)
 
 
 class BenchSettings(Settings):

@@ -4,8 +4,10 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import count, cycle, islice
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Literal
 
 import numpy as np
@@ -15,25 +17,25 @@ from torch.overrides import TorchFunctionMode
 
 from grail.envs.task import Task
 from grail.generate.config import EngineConfig
-from grail.generate.engine import Engine
+from grail.generate.engine import Engine, SamplingParams
 from grail.generate.launch import open_engine
-from grail.generate.rollouts import GroupRequest, claim_rewards, generate_groups
+from grail.generate.rollouts import GroupRequest, claim_rewards, generate_tokens
 from grail.generate.torch_engine import TorchEngine
 from grail.miner.prover import prove, with_evidence
 from grail.model.attention import Attend
 from grail.model.device import DeviceConfig
 from grail.model.files import resolve_model
 from grail.model.language_model import LanguageModel
-from grail.model.quantization import is_layer_matrix, rounded
+from grail.model.quantization import is_layer_matrix, rounded, rounded_to_fp8
 from grail.network.wallet import Hotkey
 from grail.proof import PROOFS, proof_for
 from grail.proof.base import logprob_error, raw_logprobs
 from grail.proof.v6 import challenged_positions, compare_sketch
 from grail.protocol.constants import MAINNET
-from grail.protocol.episode import Floats, Group, evidence_of
+from grail.protocol.episode import Call, Episode, Floats, Group
 from grail.protocol.errors import ConfigError, ProtocolViolationError
 from grail.protocol.hashing import tagged_hash
-from grail.protocol.policy import TOLERANCE_BOUNDS, Policy
+from grail.protocol.policy import OUTLIER_RATE_BOUNDS, TOLERANCE_BOUNDS, Policy
 from grail.protocol.revision import Tally, revision_for
 from grail.protocol.seeds import Assignment
 from grail.protocol.verdict import Outcome, Verdict
@@ -45,7 +47,16 @@ from grail.verifier import Verifier
 _SHORT_LENGTHS = (1, 2, 3, 8, 16, 32, 64, 128)
 _CHEAT_TOKENS = 64
 # A calibration sees thousands of tokens, and a validator billions: the tail needs room.
-_HEADROOM = {"margin": 2, "mean_margin": 4, "sketch_error": 2}
+_HEADROOM = {"margin": 2, "mean_margin": 4, "sketch_error": 2, "outlier_rate": 4}
+_BOUNDS = TOLERANCE_BOUNDS | {"outlier_rate": OUTLIER_RATE_BOUNDS}
+_UNSEEN_OUTLIERS = 3  # a rate that predicts more than this would hardly have given none
+_BRIEF_TOKENS = 16  # the longest of the other rollouts, beside those that are made long
+_AUDITS = 200  # of each size, for the credit that a scenario loses
+_QUANTISERS: dict[str, Callable[[Tensor], Tensor]] = {
+    "int8": partial(rounded, bits=8),
+    "fp8": rounded_to_fp8,
+    "int4": partial(rounded, bits=4),
+}
 
 
 @dataclass(frozen=True)
@@ -54,23 +65,33 @@ class Numerics:
 
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
     eager: bool = False  # attention
-    bits: int | None = None  # of quantised weights
+    weights: str | None = None  # their quantiser
 
     def __str__(self) -> str:
-        if self.bits:
-            return f"int{self.bits}"
+        if self.weights:
+            return self.weights
         precision = "bf16" if self.dtype == "bfloat16" else "fp32"
         return f"{precision} {'eager' if self.eager else 'sdpa'}"
 
     def load(self, folder: Path, device: DeviceConfig) -> LanguageModel:
         """Load a model that computes in this way."""
         kind = _EagerModel if self.eager else LanguageModel
-        model = kind(device.model_copy(update={"dtype": self.dtype}), may_upcast=not self.bits)
+        model = kind(device.model_copy(update={"dtype": self.dtype}), may_upcast=not self.weights)
         model.load(folder)
         for name, weight in model.module.named_parameters():
-            if self.bits and is_layer_matrix(name, weight):
-                weight.data = rounded(weight.data, self.bits)
+            if self.weights and is_layer_matrix(name, weight):
+                weight.data = _QUANTISERS[self.weights](weight.data)
         return model
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Groups that are generated together, under one limit of tokens."""
+
+    groups: int
+    size: int
+    max_tokens: int
+    stops: bool = True  # otherwise every rollout runs to the limit
 
 
 @dataclass(frozen=True)
@@ -84,17 +105,31 @@ class Scenario:
     temperature_scale: float = 1
     swaps_seeds: bool = False
     server: Engine | None = None  # generates in the miner's place
+    long_rollouts: int | None = None
 
     def __str__(self) -> str:
         return self.cheat or f"{self.server.noise if self.server else self.miner} / {self.verifier}"
 
-    def group_lengths(self, groups: int, max_tokens: int) -> Mapping[int, int]:
-        """Count groups by token limit: one at the longest, one at a quarter, and the rest short."""
+    def batches(self, groups: int, size: int, max_tokens: int) -> list[Batch]:
+        """Plan one group at the longest limit, one at a quarter of it, and the rest short.
+
+        If rollouts are made long, those take the place of the two, and the rest are brief.
+        """
         if self.cheat:
-            return {min(_CHEAT_TOKENS, max_tokens): min(groups, self.batch_groups)}
-        short = [length for length in reversed(_SHORT_LENGTHS) if length <= max_tokens]
-        long = [max_tokens, max(1, max_tokens // 4)]
-        return Counter([*long, *islice(cycle(short), groups)][:groups])
+            return [Batch(min(groups, self.batch_groups), size, min(_CHEAT_TOKENS, max_tokens))]
+        is_brief = self.long_rollouts is not None
+        longest = min(_BRIEF_TOKENS, max_tokens) if is_brief else max_tokens
+        short = [length for length in reversed(_SHORT_LENGTHS) if length <= longest]
+        long = [] if is_brief else [max_tokens, max(1, max_tokens // 4)]
+        limits = Counter([*long, *islice(cycle(short), groups)][:groups])
+        whole, rest = divmod(self.long_rollouts or 0, size)
+        made_long = (
+            Batch(n, each, max_tokens, stops=False) for n, each in ((whole, size), (1, rest))
+        )
+        return [
+            *(batch for batch in made_long if batch.groups and batch.size),
+            *(Batch(number, size, limit) for limit, number in limits.items()),
+        ]
 
 
 _BF16, _FP32 = Numerics(), Numerics("float32")
@@ -107,8 +142,7 @@ _HONEST = (
     Scenario(_BF16, Numerics(eager=True), 2),
 )
 _CHEATING = (
-    Scenario(Numerics(bits=8), _BF16, 4, "int8"),
-    Scenario(Numerics(bits=4), _BF16, 4, "int4"),
+    *(Scenario(Numerics(weights=name), _BF16, 4, name) for name in _QUANTISERS),
     Scenario(_BF16, _BF16, 4, "0.7 of the temperature", temperature_scale=0.7),
     Scenario(_BF16, _BF16, 4, "another seed", swaps_seeds=True),
 )
@@ -120,8 +154,8 @@ class Measurement:
 
     verdict: Verdict
     margins: Floats
-    sketch_error: float
-    logprob_error: float
+    sketch_error: float | None = None  # under a proof that has evidence
+    logprob_error: float | None = None
 
 
 @dataclass(frozen=True)
@@ -137,15 +171,17 @@ class ScenarioResult:
     draw_match: float
     mean_margin: float
     margin: float  # the largest
-    sketch_error: float  # the largest
-    median_sketch_error: float
-    logprob_error: float  # the largest
+    sketch_error: float | None  # the largest
+    median_sketch_error: float | None
+    logprob_error: float | None  # the largest
     # Under the tolerances in force:
+    outliers: int  # tokens over the margin
     rejected: int
     rejected_by: dict[str, int]
     strained_stops: int
     audits: int
     failed_audits: int
+    credit_lost: float  # a share, in the smallest or the largest audits, whichever lose more
 
 
 @dataclass(frozen=True)
@@ -162,16 +198,31 @@ class Calibration:
     def tolerances(self) -> dict[str, float]:
         """The proposal: what honest drift needs, rounded up to two digits and within bounds."""
         proposal = {}
-        for name, (_, high) in TOLERANCE_BOUNDS.items():
-            needed = self._needed(name)
+        for name, needed in self._needs().items():
             unit = 10 ** (math.floor(math.log10(needed)) - 1)
-            proposal[name] = min(high, float(f"{math.ceil(needed / unit - 1e-9) * unit:.2g}"))
+            proposal[name] = min(
+                _BOUNDS[name][1], float(f"{math.ceil(needed / unit - 1e-9) * unit:.2g}")
+            )
         return proposal
 
     @property
     def over_bounds(self) -> list[str]:
         """The tolerances of which honest drift needs more than the protocol allows."""
-        return [name for name, (_, high) in TOLERANCE_BOUNDS.items() if self._needed(name) > high]
+        return [name for name, needed in self._needs().items() if needed > _BOUNDS[name][1]]
+
+    @property
+    def in_force(self) -> dict[str, float]:
+        """The tolerances that the policy's proof reads."""
+        stated = self.policy.tolerances.model_dump()
+        if market := self.policy.market:
+            del stated["sketch_error"]
+            stated["outlier_rate"] = market.outlier_rate
+        return stated
+
+    @property
+    def credit_lost(self) -> float:
+        """The share of their credit that the honest scenarios lose, on average."""
+        return fmean(result.credit_lost for result in self.results if result.honest)
 
     def as_json(self) -> dict[str, object]:
         """Return what `grail calibrate --json` prints."""
@@ -180,14 +231,23 @@ class Calibration:
             "engine": self.engine,
             "device": self.device,
             "temperature": self.policy.sampling.temperature,
-            "in_force": self.policy.tolerances.model_dump(),
+            "revision": self.policy.revision,
+            "in_force": self.in_force,
             "set_ups": [asdict(result) for result in self.results],
+            "credit_lost": self.credit_lost,
             "tolerances": self.tolerances,
         }
 
-    def _needed(self, name: str) -> float:
-        worst: float = max(getattr(result, name) for result in self.results if result.honest)
-        return max(TOLERANCE_BOUNDS[name][0], _HEADROOM[name] * worst)
+    def _needs(self) -> dict[str, float]:
+        honest = [result for result in self.results if result.honest]
+
+        def seen(name: str) -> float:
+            if name != "outlier_rate":
+                return max(float(getattr(result, name)) for result in honest)
+            outliers = sum(result.outliers for result in honest) + _UNSEEN_OUTLIERS
+            return outliers / sum(result.tokens for result in honest)
+
+        return {name: max(_BOUNDS[name][0], _HEADROOM[name] * seen(name)) for name in self.in_force}
 
 
 def calibrate(
@@ -199,8 +259,12 @@ def calibrate(
     seed: int,
     cheats: bool,
     progress: Callable[[Sequence[Scenario]], Iterable[Scenario]] = iter,
+    long_rollouts: int | None = None,
 ) -> Calibration:
-    """Measure about this many honest rollouts, and a few of each cheat if `cheats`."""
+    """Measure about this many honest rollouts, and a few of each cheat if `cheats`.
+
+    Every second scenario, which is one of each kind of miner, has its share of `long_rollouts`.
+    """
     if "draw" not in PROOFS[config.proof].checks:
         raise ConfigError(
             f"proof {config.proof}'s tolerances are fixed, so there is nothing to calibrate"
@@ -212,18 +276,28 @@ def calibrate(
     with open_engine(engine, device, log_folder) as opened:
         server = None if isinstance(opened, TorchEngine) else opened
         served = [Scenario(_BF16, verifier, 0, server=server) for verifier in (_BF16, _FP32)]
-        honest = served if server else _HONEST
-        groups = math.ceil(rollouts / MAINNET.group_size / len(honest))
+        honest = list(served if server else _HONEST)
+        if long_rollouts is not None:
+            share = math.ceil(long_rollouts / len(honest[::2]))
+            honest = [replace(s, long_rollouts=0 if n % 2 else share) for n, s in enumerate(honest)]
+        size = revision_for(MAINNET.preset, config.revision).constants_for(task.policy).group_size
+        groups = math.ceil(rollouts / size / len(honest))
         for scenario in progress([*honest, *(_CHEATING if cheats else ())]):
-            measurements = list(_measure(scenario, task, folder, bf16, groups, seed))
-            results.append(_summarize(scenario, measurements, task.policy))
+            batches = scenario.batches(groups, size, task.policy.sampling.max_tokens)
+            measured = dict(_measure(scenario, task, folder, bf16, batches, seed))
+            results.append(_summarize(scenario, measured, task.policy))
     name = server.noise if server else "torch"
     return Calibration(str(run.origin), name, device.device, task.policy, results)
 
 
 def _measure(
-    scenario: Scenario, task: Task, folder: Path, device: DeviceConfig, groups: int, seed: int
-) -> Iterator[Measurement]:
+    scenario: Scenario,
+    task: Task,
+    folder: Path,
+    device: DeviceConfig,
+    batches: Sequence[Batch],
+    seed: int,
+) -> Iterator[tuple[Group, list[Measurement]]]:
     """Mine and verify a scenario's groups."""
     miner, auditor = scenario.miner.load(folder, device), scenario.verifier.load(folder, device)
     engine = scenario.server or TorchEngine(miner, scenario.batch_groups)
@@ -235,36 +309,41 @@ def _measure(
     assignment = Assignment(hotkey.address, 0, randomness, "", engine.noise)
     sampling, numbers = task.policy.sampling, count()
 
-    for length, size in scenario.group_lengths(groups, sampling.max_tokens).items():
-        limited = task.resampled(max_tokens=length)
+    for batch in batches:
+        limited = task.resampled(max_tokens=batch.max_tokens)
         mined = limited.resampled(temperature=scenario.temperature_scale * sampling.temperature)
-        verifier = Verifier(auditor, proof_for(limited.policy, task.tokenizer.stop_ids), limited)
+        stop_ids = task.tokenizer.stop_ids if batch.stops else frozenset()
+        proof = proof_for(limited.policy, stop_ids)
         requests = [
-            GroupRequest.assigned(limited, assignment, number, MAINNET.group_size)
-            for number in islice(numbers, size)
+            GroupRequest.assigned(limited, assignment, number, batch.size)
+            for number in islice(numbers, batch.groups)
         ]
-        if scenario.swaps_seeds:
-            requests = [replace(request, seeds=request.seeds[::-1]) for request in requests]
-        # The engine ends first, since the prover shares its model and its cores.
-        for request, group in list(generate_groups(engine, mined, requests)):
-            graded = claim_rewards(mined, request.prompt, group)
-            evidence = prove(miner, verifier.proof, group.calls, assignment)
-            signed = sign_group(hotkey, verifier.proof, assignment, with_evidence(graded, evidence))
-            yield from _verify(verifier, assignment, signed)
+        asked = [(r.prompt.tokens, r.seeds[:: -1 if scenario.swaps_seeds else 1]) for r in requests]
+        generated = generate_tokens(engine, asked, SamplingParams(mined.policy.sampling, stop_ids))
+        for request, (prompt, seeds), completions in zip(requests, asked, generated, strict=True):
+            calls = (Call(prompt, *pair) for pair in zip(completions, seeds, strict=True))
+            group = Group(request.number, tuple(Episode((call,)) for call in calls))
+            if proof.has_claims:
+                evidence = prove(miner, proof, group.calls, assignment)
+                proved = with_evidence(claim_rewards(mined, request.prompt, group), evidence)
+                group = sign_group(hotkey, proof, assignment, proved)
+            yield group, list(_verify(Verifier(auditor, proof, limited), assignment, group))
 
 
 def _verify(verifier: Verifier, assignment: Assignment, group: Group) -> Iterator[Measurement]:
-    challenge = tagged_hash("calibration", assignment.randomness)
-    # Uneven batches, as an audit never has the prover's.
-    for slots in (range(1), range(1, 5), range(5, len(group.episodes))):
-        for result in verifier.verify(assignment, group, slots, challenge):
+    challenge, slots = tagged_hash("calibration", assignment.randomness), range(len(group.episodes))
+    # Uneven batches, as an audit never has the miner's.
+    for batch in filter(None, (slots[:1], slots[1:5], slots[5:])):
+        for result in verifier.verify(assignment, group, batch, challenge):
             verdict, scores = result.verdict, result.scores
             if scores is None or scores.margins is None:
                 raise ProtocolViolationError(f"our own rollout failed {verdict.breaches[0]}")
             episode = group.episodes[verdict.slot]
+            if (evidence := episode.evidence) is None:
+                yield Measurement(verdict, scores.margins.numpy())
+                continue
             binding = verifier.proof.binding(assignment, group.number, verdict.slot, episode)
             positions = challenged_positions(verdict.tokens, challenge, binding)
-            evidence = evidence_of(episode)
             yield Measurement(
                 verdict,
                 scores.margins.numpy(),
@@ -274,9 +353,12 @@ def _verify(verifier: Verifier, assignment: Assignment, group: Group) -> Iterato
 
 
 def _summarize(
-    scenario: Scenario, measurements: Sequence[Measurement], policy: Policy
+    scenario: Scenario, measured: Mapping[Group, Sequence[Measurement]], policy: Policy
 ) -> ScenarioResult:
+    measurements = [each for group in measured.values() for each in group]
     margins = np.concatenate([each.margins for each in measurements]) * policy.sampling.temperature
+    sketches = [each.sketch_error for each in measurements if each.sketch_error is not None]
+    logprobs = [each.logprob_error for each in measurements if each.logprob_error is not None]
     verdicts = [each.verdict for each in measurements]
     failures = _failures(verdicts, policy)
     return ScenarioResult(
@@ -289,21 +371,43 @@ def _summarize(
         draw_match=float((margins == 0).mean()),
         mean_margin=float(margins.mean()),
         margin=float(margins.max()),
-        sketch_error=max(each.sketch_error for each in measurements),
-        median_sketch_error=float(np.median([each.sketch_error for each in measurements])),
-        logprob_error=max(each.logprob_error for each in measurements),
+        sketch_error=max(sketches, default=None),
+        median_sketch_error=float(np.median(sketches)) if sketches else None,
+        logprob_error=max(logprobs, default=None),
+        outliers=int((margins > policy.tolerances.margin).sum()),
         rejected=sum(verdict.outcome == Outcome.REJECTED for verdict in verdicts),
         rejected_by=dict(Counter(breach.check for v in verdicts for breach in v.breaches)),
         strained_stops=sum(verdict.strained_stop for verdict in verdicts),
         audits=len(failures),
         failed_audits=sum(failures),
+        credit_lost=_credit_lost(measured, policy),
     )
+
+
+def _credit_lost(measured: Mapping[Group, Sequence[Measurement]], policy: Policy) -> float:
+    """Audit the groups as one window's, as a miner's on a full subnet and on an empty one."""
+    revision, groups = revision_for(MAINNET.preset, policy.revision), list(measured)
+    honest_rate = proof_for(policy, None).honest_rejection_rate
+    work = [revision.group_work(group, policy) for group in groups]
+
+    def loss(budget: int, trial: int) -> float:
+        sample = revision.audit_sample(tagged_hash("calibration", trial), "", work, budget, policy)
+        verdicts = []
+        for number, points in sample.items():
+            own, slots = measured[groups[number]], revision.slots_at(groups[number], points, policy)
+            verdicts += [own[slot % len(own)].verdict for slot in slots]  # a long one may be small
+        if revision.find_failure(verdicts, Tally(), policy, honest_rate):
+            return 1
+        return 1 - (revision.window_credit(1, verdicts, policy) or 0)
+
+    budgets = MAINNET.audit_min, revision.audit_sizes({"": len(groups)}, policy)[""]
+    return max(fmean(loss(budget, trial) for trial in range(_AUDITS)) for budget in budgets)
 
 
 def _failures(verdicts: Sequence[Verdict], policy: Policy) -> list[bool]:
     """Judge the verdicts as one miner's audits: by slot across groups, then group by group."""
     revision = revision_for(MAINNET.preset, policy.revision)
-    honest_rate = PROOFS[policy.proof].honest_rejection_rate
+    honest_rate = proof_for(policy, None).honest_rejection_rate
     by_slot, by_group = defaultdict(list), defaultdict(list)
     for verdict in verdicts:
         by_slot[verdict.slot].append(verdict)

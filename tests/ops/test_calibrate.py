@@ -4,10 +4,14 @@ import numpy as np
 import pytest
 import torch
 
+from grail.generate.config import EngineConfig
+from grail.model.quantization import rounded_to_fp8
 from grail.model.scoring import score_calls
+from grail.ops import calibration
 from grail.ops.calibration import Numerics
 from grail.protocol.episode import Call
 from grail.protocol.policy import Tolerances
+from grail.trainer.config import RunConfig
 from tests.support.commands import grail
 from tests.support.models import CPU, random_tokens, reference_model
 
@@ -47,3 +51,27 @@ def test_a_real_models_drift_on_a_gpu_is_within_the_defaults(smol, tmp_path):
     rows = json.loads(result.stdout)["set_ups"]
     assert sum(row["failed_audits"] for row in rows) == 0
     assert sum(row["rejected"] for row in rows) <= 0.002 * sum(row["rollouts"] for row in rows)
+
+
+def test_revision_2_needs_no_proof_pass_and_reports_the_credit_lost(tiny, tmp_path, monkeypatch):
+    monkeypatch.delattr(calibration, "prove")
+    config = RunConfig(train_model_id=str(tiny), env_id="open_ended", gen_max_tokens=80, revision=2)
+    engine = EngineConfig(pipeline_backend="torch")
+    found = calibration.calibrate(config, engine, CPU, tmp_path, 96, 0, True, long_rollouts=6)
+    honest = [(row.rollouts, row.longest) for row in found.results if row.honest]
+    assert honest == [(18, 80), (16, 16)] * 3
+    lost = {row.set_up: row.credit_lost for row in found.results}
+    assert found.credit_lost == 0
+    assert lost["another seed"] == 1
+    assert "fp8" in lost
+    assert found.tolerances.keys() == {"margin", "mean_margin", "outlier_rate"}
+    tokens = sum(row.tokens for row in found.results if row.honest)
+    assert 12 / tokens <= found.tolerances["outlier_rate"] <= 0.02
+
+
+def test_fp8_keeps_three_bits_of_each_weight_whatever_its_rows_scale():
+    row = torch.tensor([448, 100, 17.5, -1.1, 0])
+    scales = torch.tensor([[1], [2.0**-20]])
+    assert torch.equal(
+        rounded_to_fp8(row * scales), torch.tensor([448, 96, 18, -1.125, 0]) * scales
+    )
