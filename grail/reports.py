@@ -1,14 +1,16 @@
 """A validator's signed account of one window, and what validators agree on."""
 
 import logging
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from concurrent.futures import wait
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, ClassVar, Literal
+from itertools import accumulate
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import FailFast
+from pydantic import FailFast, Field, model_validator
 
 from grail.network.signed import Document
 from grail.network.store import Bucket
@@ -20,6 +22,7 @@ from grail.protocol.errors import (
     OutageError,
     UnknownRevisionError,
 )
+from grail.protocol.policy import Market
 from grail.protocol.schema import Address, Count, Digest, Record
 from grail.protocol.verdict import Breach, Outcome, Verdict
 from grail.runtime.threads import in_background
@@ -28,6 +31,9 @@ _KEPT_WINDOWS = 240  # a day, for miners who want to know what became of their w
 _LOOKBACK_WINDOWS = 3
 _READ_SECONDS = 15  # for all validators' reports together
 _LEAST_STAKE = 0.001  # of all permitted stake: below it, a report is not worth its parsing
+
+# For what format 2 adds, which readers of format 1 refuse.
+_UNLESS_NONE = Field(exclude_if=lambda value: value is None)
 
 log = logging.getLogger(__name__)
 
@@ -41,15 +47,17 @@ class MinerAudit(Record):
     credit: float | None  # None: undecided, and the window does not count for this miner
     void: Breach | None = None  # why the whole window earns nothing, though it is no failure
     failure: Breach | None = None  # why the miner has no weight for the coming windows
+    work: Annotated[Count | None, _UNLESS_NONE] = None  # of the run that was delivered
+    shortfall: Annotated[Breach | None, _UNLESS_NONE] = None  # why that is less than was sealed
+    share: Annotated[float | None, _UNLESS_NONE] = None  # of this window's emission
 
     def count(self, outcome: Outcome) -> int:
         """Count the audited episodes that had this outcome."""
         return sum(verdict.outcome == outcome for verdict in self.verdicts)
 
     def breaches(self) -> Iterable[Breach]:
-        """Yield every breach, of the seal and of each episode."""
-        if self.void:
-            yield self.void
+        """Yield every breach, of the seal, of the delivery and of each episode."""
+        yield from filter(None, (self.void, self.shortfall))
         for verdict in self.verdicts:
             yield from verdict.breaches
 
@@ -58,15 +66,27 @@ class Report(Document):
     """A validator's audits of one window, and the weights that follow from its history."""
 
     KIND: ClassVar[str] = "report"
-    MAX_BYTES: ClassVar[int] = 6 << 20
+    MAX_BYTES: ClassVar[int] = 16 << 20  # holds 64 rejections for each of 256 miners
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1
     revision: Count
     checkpoint: Digest
     challenge: Digest
     miners: Annotated[tuple[MinerAudit, ...], FailFast()]
     gated: dict[Address, Count]  # failed miners, and the first window that can pay them again
     weights: dict[Address, float]
+    market: Annotated[Market | None, _UNLESS_NONE] = None  # the policy's
+
+    @property
+    def supply(self) -> float:
+        """The credit that has a share of this window's emission."""
+        return math.fsum(audit.credit or 0 for audit in self.miners if audit.share)
+
+    @model_validator(mode="after")
+    def _is_of_its_format(self) -> Self:
+        if (self.market is None) != (self.format == 1):
+            raise ValueError("a report has a market in format 2, and none in format 1")
+        return self
 
 
 def _prefix(validator: str) -> str:
@@ -102,7 +122,9 @@ class Consensus:
 
     reporting_stake: float  # the share of it that had a readable report
     failed: set[str]  # by a majority
-    credit: dict[str, float]  # rollouts a window, as the mean over all stake
+    credit: dict[
+        str, float
+    ]  # work a window, which revision 1 counts in rollouts, as the mean over all stake
     # By window, then hotkey and group: the reward that a majority found in its first audited slot.
     rewards: dict[int, dict[tuple[str, int], float]]
 
@@ -121,7 +143,7 @@ def read_consensus(subnet: Subnet, window: int) -> Consensus:
     wait(reads.values(), _READ_SECONDS)
 
     reporting, against = 0, Counter[str]()
-    credit: dict[str, float] = defaultdict(float)
+    by_validator: dict[str, list[Report]] = {}
     votes = Counter[tuple[int, str, int, float]]()
     for validator, read in reads.items():
         if not read.done():
@@ -129,13 +151,12 @@ def read_consensus(subnet: Subnet, window: int) -> Consensus:
         elif reports := read.result():
             stake = stakes[validator]
             reporting += stake
+            by_validator[validator] = reports
             against.update(
                 {miner: stake for miner, end in reports[0].gated.items() if end > window}
             )
             for report in reports:
                 for hotkey, audit in {each.hotkey: each for each in report.miners}.items():
-                    earned = min(max(audit.credit or 0, 0), subnet.constants.rollout_cap)
-                    credit[hotkey] += earned * stake / total / len(reports)
                     for verdict in {v.group: v for v in reversed(audit.verdicts)}.values():
                         if verdict.reward is not None:
                             reward = round(verdict.reward, 6)
@@ -146,7 +167,35 @@ def read_consensus(subnet: Subnet, window: int) -> Consensus:
         if 2 * stake > total:
             rewards[audited][hotkey, group] = reward
     failed = {miner for miner, stake in against.items() if 2 * stake > total}
-    return Consensus(reporting / total, failed, dict(credit), dict(rewards))
+    credit = _credit_by_stake(by_validator, stakes, subnet.constants.rollout_cap)
+    return Consensus(reporting / total, failed, credit, dict(rewards))
+
+
+def _credit_by_stake(
+    by_validator: dict[str, list[Report]], stakes: dict[str, int], cap: int
+) -> dict[str, float]:
+    """Average each miner's credit over the reports, and then over all stake.
+
+    Work has no `cap`, so a figure in work counts only up to the median of the reporting stake.
+    """
+    means: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for validator, reports in by_validator.items():
+        for report in reports:
+            for hotkey, credit in {each.hotkey: each.credit for each in report.miners}.items():
+                earned = min(max(credit or 0, 0), 2**53 if report.market else cap)
+                means[hotkey][validator] += earned / len(reports)
+    in_work = {v for v, reports in by_validator.items() if any(r.market for r in reports)}
+    total, reporting = max(1, sum(stakes.values())), sum(stakes[v] for v in by_validator)
+    credit_of = {}
+    for hotkey, figures in means.items():
+        ranked = sorted(figures, key=figures.__getitem__, reverse=True)
+        behind = zip(ranked, accumulate(stakes[v] for v in ranked), strict=True)
+        median = next((figures[v] for v, stake in behind if 2 * stake > reporting), 0.0)
+        credit_of[hotkey] = math.fsum(
+            (min(figure, median) if v in in_work else figure) * stakes[v] / total
+            for v, figure in figures.items()
+        )
+    return credit_of
 
 
 def _recent_reports(

@@ -3,13 +3,19 @@ import threading
 import pytest
 
 from grail.network.local.store import FolderBucket
-from grail.protocol.verdict import Outcome, Verdict
-from grail.reports import MinerAudit, Report, publish_report, read_consensus
+from grail.protocol.policy import Market
+from grail.protocol.verdict import Breach, Outcome, Verdict
+from grail.reports import MinerAudit, Report, publish_report, read_consensus, read_report
 
 MINER = "5" * 48
+MARKET = Market(
+    burn=0.9, demand=1, group_size=4, cost_length=64, audit_tokens=1, outlier_rate=0.001
+)
 
 
-def publish(net, name, stake, window=30, gated=(), credit=32.0, rewards=(1.0,), copies=1):
+def publish(
+    net, name, stake, window=30, gated=(), credit=32.0, rewards=(1.0,), copies=1, **changes
+):
     subnet = net.subnet(name, stake)
     subnet.commit(None)
     verdicts = tuple(
@@ -26,7 +32,7 @@ def publish(net, name, stake, window=30, gated=(), credit=32.0, rewards=(1.0,), 
         gated=dict.fromkeys(gated, 390),
         weights={},
     )
-    publish_report(subnet, report)
+    publish_report(subnet, report.model_copy(update=changes))
     return subnet
 
 
@@ -74,3 +80,21 @@ def test_a_validator_whose_bucket_hangs_is_not_waited_for(net, monkeypatch):
     consensus = read_consensus(net.owner, 60)
     released.set()
     assert (consensus.failed, consensus.reporting_stake) == ({MINER}, 0.75)
+
+
+def test_credit_in_work_has_no_cap_and_a_minority_cannot_raise_it(net):
+    for name, stake, credit in [("a", 4, 8e6), ("b", 3, 4e6), ("liar", 1, 1e300)]:
+        publish(net, name, stake, credit=credit, format=2, revision=2, market=MARKET)
+    assert read_consensus(net.owner, 60).credit == {
+        MINER: pytest.approx((4 * 8e6 + 3 * 4e6 + 8e6) / 8)
+    }
+
+
+def test_the_largest_report_that_miners_can_cause_is_within_its_limits(net):
+    breach = Breach(check="termination", detail="x" * 60, value=1 / 3, limit=1 / 3, position=99_999)
+    verdict = Verdict(group=16_383, slot=127, outcome=Outcome.REJECTED, breaches=(breach,) * 3)
+    audit = MinerAudit(
+        hotkey=MINER, credit=0.0, verdicts=(verdict,) * 64, failure=breach, work=0, share=0.0
+    )
+    subnet = publish(net, "a", 1, format=2, revision=2, market=MARKET, miners=(audit,) * 256)
+    assert len(read_report(subnet.store, subnet.hotkey.address, 30).miners) == 256

@@ -35,11 +35,11 @@ class Envelope:
         return b'{"signature":"%s","body":%s}\n' % (self.signature.hex().encode(), self.body)
 
     @classmethod
-    def decode(cls, data: bytes) -> "Envelope":
-        """Split a file into signature and body, checking neither."""
+    def decode(cls, data: bytes, name: str = "the file") -> "Envelope":
+        """Split a file into signature and body, checking neither. An error calls it `name`."""
         match = _ENVELOPE.fullmatch(data)
         if not match:
-            raise MalformedError("the file is not a signed grail document")
+            raise MalformedError(f"{name} is not a signed grail document")
         return cls(bytes.fromhex(match[1].decode()), match[2])
 
 
@@ -67,17 +67,22 @@ class Document(Record):
     @classmethod
     def open(cls, data: bytes, signer: str, window: int, digest: str | None = None) -> Self:
         """Parse a document only if `signer` signed it for this window, and sealed it if asked."""
-        envelope = Envelope.decode(data)
-        if digest is not None and envelope.digest != digest:
-            raise MalformedError(f"the {cls.KIND} is not the one whose hash is on chain")
-        if not is_signed_by(signer, tagged_hash(cls.KIND, envelope.body), envelope.signature):
-            raise MalformedError(f"the {cls.KIND} is not signed by {signer}")
-        document = cls.parse(envelope.body)
+        document = cls.parse(cls.signed_body(data, signer, window, digest))
         if (document.hotkey, document.window) != (signer, window):
             raise MalformedError(
                 f"the {cls.KIND} is that of {document.hotkey} for window {document.window}"
             )
         return document
+
+    @classmethod
+    def signed_body(cls, data: bytes, signer: str, window: int, digest: str | None = None) -> bytes:
+        """Return a file's body, unparsed, if `signer` signed it, and sealed it if asked."""
+        envelope = Envelope.decode(data, f"the {cls.KIND} of {signer} for window {window}")
+        if digest is not None and envelope.digest != digest:
+            raise MalformedError(f"the {cls.KIND} is not the one whose hash is on chain")
+        if not is_signed_by(signer, tagged_hash(cls.KIND, envelope.body), envelope.signature):
+            raise MalformedError(f"the {cls.KIND} is not signed by {signer}")
+        return envelope.body
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
@@ -86,8 +91,13 @@ class Document(Record):
         return parse_json(cls, body, f"the {cls.KIND}", cls.MAX_BYTES)
 
     @classmethod
+    def format_of(cls, body: bytes) -> int:
+        """Return the format that a body states."""
+        return parse_json(_Versioned, body, f"the {cls.KIND}", cls.MAX_BYTES).format
+
+    @classmethod
     def require_format(cls, body: bytes) -> None:
         """Refuse a format that this kind does not have, before reading any other field."""
-        version = parse_json(_Versioned, body, f"the {cls.KIND}", cls.MAX_BYTES).format
+        version = cls.format_of(body)
         if version not in get_args(cls.model_fields["format"].annotation):
             raise UnknownRevisionError(f"{cls.KIND} format {version} is unknown: upgrade grail")

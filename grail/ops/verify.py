@@ -1,6 +1,7 @@
 """Re-checks a submission from its files, and says which checks lack an input."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,17 +17,26 @@ from grail.model.tokenizer import Tokenizer
 from grail.network.signed import Envelope
 from grail.proof import PROOFS, Proof, proof_for
 from grail.protocol.constants import MAINNET
-from grail.protocol.errors import ConfigError, GrailError, MalformedError, UnknownRevisionError
+from grail.protocol.episode import Group
+from grail.protocol.errors import (
+    ConfigError,
+    GrailError,
+    MalformedError,
+    OutageError,
+    UnknownRevisionError,
+)
 from grail.protocol.policy import Policy
+from grail.protocol.revision import revision_for
 from grail.protocol.verdict import Breach, Findings
 from grail.public_network.checkpoints import read_sampling
 from grail.public_network.parquet import MAGIC, read_parquet
 from grail.public_network.submission import EpisodeResult, PublicSubmission
 from grail.runtime.files import read_limited
-from grail.submissions.manifest import CHECKPOINT_FILE, MANIFEST_FILE
-from grail.submissions.proved import ProvedManifest
-from grail.submissions.reader import BrokenSealError, read_group
+from grail.submissions import FORMATS, parse_manifest
+from grail.submissions.manifest import CHECKPOINT_FILE, MANIFEST_FILE, GroupEntry, Manifest
+from grail.submissions.reader import BrokenSealError, read_sealed
 from grail.verifier import Verifier
+from grail.window import resting_files
 
 _CONTEXT_TOKENS = 8
 
@@ -36,25 +46,21 @@ class _SubmissionFolder:
     """A submission in our own format: a manifest, with its parts beside it."""
 
     folder: Path
-    manifest: ProvedManifest
+    manifest: Manifest
     unsigned: Breach | None
 
     @classmethod
     def read(cls, path: Path) -> "_SubmissionFolder":
         """Read a manifest. A bad signature is a finding, and no error."""
-        data = read_limited(path, ProvedManifest.MAX_BYTES)
-        manifest = ProvedManifest.parse(Envelope.decode(data).body)
+        data = read_limited(path, max(kind.MAX_BYTES for kind in FORMATS.values()))
+        manifest = parse_manifest(Envelope.decode(data, str(path)).body)
         if not manifest.groups:
             raise MalformedError("the manifest lists no groups")
         try:
-            ProvedManifest.open(data, manifest.hotkey, manifest.window)
+            manifest.signed_body(data, manifest.hotkey, manifest.window)
         except MalformedError as error:
             return cls(path.parent, manifest, Breach(check="seal", detail=str(error)))
         return cls(path.parent, manifest, None)
-
-    @property
-    def checks(self) -> tuple[str, ...]:
-        return ("seal", "format", *PROOFS[self.manifest.proof].checks)
 
     def checkpoint(self, path: Path | None) -> CheckpointManifest | None:
         """Read the checkpoint's manifest at `path`, or else the miner's copy, if it is there."""
@@ -63,7 +69,7 @@ class _SubmissionFolder:
             if not path.exists():
                 return None
         data = read_limited(path, CheckpointManifest.MAX_BYTES)
-        envelope = Envelope.decode(data)
+        envelope = Envelope.decode(data, str(path))
         if envelope.digest != self.manifest.checkpoint:
             raise MalformedError(f"{path} is not of the checkpoint that the submission names")
         claimed = CheckpointManifest.parse(envelope.body)
@@ -71,12 +77,12 @@ class _SubmissionFolder:
 
     def verify(self, verifier: Verifier, challenge: bytes) -> Iterator[EpisodeResult]:
         """Check every slot of every group."""
-        slots = range(MAINNET.group_size)
-        kind, context = type(self.manifest), verifier.model.context_length
+        market = verifier.task.policy.market if verifier.task else None
+        slots = range((market or MAINNET).group_size)
         findings: Findings = {"seal": self.unsigned, "format": None}
         for entry in sorted(self.manifest.groups, key=lambda entry: entry.number):
             try:
-                group = read_group(self._read_range, kind, entry, len(slots), context)
+                group = self._group(entry, len(slots), verifier)
             except MalformedError as error:
                 check = "seal" if isinstance(error, BrokenSealError) else "format"
                 broken: Findings = {check: Breach(check=check, detail=str(error))}
@@ -86,6 +92,14 @@ class _SubmissionFolder:
             for slot, result in enumerate(results):
                 completion = group.episodes[slot].call.completion
                 yield EpisodeResult(entry.number, slot, findings | result.findings, completion)
+
+    def _group(self, entry: GroupEntry, size: int, verifier: Verifier) -> Group:
+        manifest = self.manifest
+        manifest.require_size(entry.length, verifier.model.context_length, size)
+        data = read_sealed(self._read_range, entry)
+        if verifier.task:
+            manifest.require_work(data, manifest.work(entry, size), verifier.task.policy)
+        return manifest.decode_group(entry.number, data, size)
 
     def _read_range(self, name: str, offset: int, length: int) -> bytes:
         path = self.folder / name
@@ -134,8 +148,15 @@ def _verify(
             notes.append("no --policy, so termination and distribution are not checked")
         sampling = read_sampling(policy) if policy else None
         proof = submission.proof(sampling, tokenizer.stop_ids if tokenizer else None)
+        checks = submission.checks
     else:
         proof, task = _proof_and_task(submission, policy, folder, cache, tokenizer, notes)
+        if not (task or submission.manifest.HAS_PROMPTS):
+            raise ConfigError(
+                f"{file} has no prompts, so it can be checked only with its policy, tokenizer and "
+                f"environment: {'; '.join(notes)}"
+            )
+        checks = ("seal", "format", *proof.checks)
 
     # On a CPU, fp32 adds no drift of our own, and it is what the public network uses there.
     if (device.device, device.dtype) == ("cpu", "auto"):
@@ -145,7 +166,7 @@ def _verify(
     results = list(submission.verify(Verifier(model, proof, task), challenge))
     return {
         "rollouts": len(results),
-        "checks": {check: _count_outcomes(results, check) for check in submission.checks},
+        "checks": {check: _count_outcomes(results, check) for check in checks},
         "failures": [failure for result in results for failure in _failures(result, tokenizer)],
         "notes": notes,
     }
@@ -190,10 +211,17 @@ def _proof_and_task(
     )
     if policy.proof != version:
         raise ConfigError(f"the policy is for proof {policy.proof}, and the file holds {version}")
+    if (
+        submission.manifest.format
+        != revision_for(checkpoint.preset, policy.revision).submission_format
+    ):
+        raise ConfigError(f"the submission's format is not that of revision {policy.revision}")
     if Weights.open(folder).hash() != checkpoint.weights_hash:
         notes.append("the model's weights are not the checkpoint's, so honest rollouts may fail")
     try:
-        task = Task.open(policy, folder, _cached_rows(policy, folder, cache)) if tokenizer else None
+        if tokenizer:
+            opened = Task.open(policy, folder, _cached_rows(policy, folder, cache))
+            task = opened.with_resting(_cached_resting(checkpoint, folder, cache))
     except (ConfigError, MalformedError, UnknownRevisionError) as error:
         notes.append(f"prompt, termination and reward are not checked: {error}")
     return proof_for(policy, task.tokenizer.stop_ids if task else None), task
@@ -211,6 +239,19 @@ def _cached_rows(policy: Policy, model: Path, cache: Path | None) -> dict[str, D
                 )
             found[digest] = open_rows(digest, file.parent)
     return found
+
+
+def _cached_resting(
+    checkpoint: CheckpointManifest, model: Path, cache: Path | None
+) -> dict[str, bytes]:
+    """Read which rows rest, from the model's folder or a cached checkpoint that has the same."""
+    for folder in (model, *(cache.glob("checkpoints/*") if cache else ())):
+        with suppress(OutageError):
+            return resting_files(checkpoint, folder)
+    raise ConfigError(
+        f"the checkpoint's resting rows are neither in {model} nor in the cache: run grail "
+        "checkpoint export for its window on this machine, which fetches them"
+    )
 
 
 def _count_outcomes(results: Sequence[EpisodeResult], check: str) -> dict[str, int]:

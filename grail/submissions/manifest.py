@@ -8,13 +8,15 @@ from pydantic import Field, field_validator
 
 from grail.network.signed import Document
 from grail.protocol.episode import Group, Noise
-from grail.protocol.policy import ProofName
+from grail.protocol.errors import MalformedError
+from grail.protocol.policy import Policy, ProofName
 from grail.protocol.schema import Count, Digest, Record
 from grail.protocol.seeds import Assignment
 
 MANIFEST_FILE = "manifest.json"
 # A copy of the checkpoint's manifest, so that a submission can be checked offline.
 CHECKPOINT_FILE = "checkpoint.json"
+COPIES = "copies/"  # in the trainer's bucket
 
 
 class GroupEntry(Record):
@@ -31,6 +33,7 @@ class Manifest(Document):
     """Lists a miner's groups for one window. Its hash is the seal, and its class is the format."""
 
     KIND: ClassVar[str] = "submission manifest"
+    HAS_PROMPTS: ClassVar[bool] = True
 
     checkpoint: Digest
     randomness: Digest
@@ -64,6 +67,16 @@ class Manifest(Document):
     def max_group_bytes(context_length: int, group_size: int) -> int:
         """Return a size above any honest group's."""
 
+    @classmethod
+    def require_size(cls, length: int, context_length: int, group_size: int) -> None:
+        """Raise `MalformedError` for a group that is too large to be read."""
+        if length > (limit := cls.max_group_bytes(context_length, group_size)):
+            raise MalformedError(f"the group has {length:,} bytes, over {limit:,}")
+
+    @staticmethod
+    def require_work(data: bytes, work: int, policy: Policy) -> None:
+        """Raise `MalformedError` unless an encoded group is this work, if the format lists work."""
+
     @staticmethod
     @abstractmethod
     def encode_group(group: Group) -> bytes:
@@ -83,6 +96,16 @@ def miner_prefix(hotkey: str) -> str:
 def submission_prefix(hotkey: str, window: int) -> str:
     """Return the prefix of one window's objects."""
     return f"{miner_prefix(hotkey)}{window:010}/"
+
+
+def copies_prefix(window: int) -> str:
+    """Return the prefix of all that the trainer keeps of a window."""
+    return f"{COPIES}{window:010}/"
+
+
+def copy_prefix(hotkey: str, window: int) -> str:
+    """Return the prefix of the trainer's copy of one submission."""
+    return f"{copies_prefix(window)}{hotkey}/"
 
 
 def part_name(part: int) -> str:

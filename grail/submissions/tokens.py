@@ -1,7 +1,7 @@
 """Format 2 of a submission: each group as its sampled tokens, packed, and little else."""
 
 import struct
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +9,8 @@ from pydantic import FailFast, Field
 
 from grail.protocol.episode import ASSISTANT, Call, Episode, Group, PromptDigest, Tokens
 from grail.protocol.errors import MalformedError
+from grail.protocol.policy import Policy
+from grail.protocol.revision.two import total_work
 from grail.submissions.manifest import GroupEntry, Manifest
 
 ROLES = (ASSISTANT,)
@@ -29,12 +31,13 @@ class TokenManifest(Manifest):
     """A manifest of format 2."""
 
     MAX_BYTES: ClassVar[int] = 4 << 20
+    HAS_PROMPTS: ClassVar[bool] = False
 
     format: Literal[2] = 2
     groups: Annotated[tuple[WorkEntry, ...], FailFast()]
 
     def work(self, entry: GroupEntry, group_size: int) -> int:
-        return WorkEntry.model_validate(entry).work
+        return cast(WorkEntry, entry).work
 
     @staticmethod
     def entry(place: GroupEntry, work: int) -> GroupEntry:
@@ -43,6 +46,16 @@ class TokenManifest(Manifest):
     @staticmethod
     def max_group_bytes(context_length: int, group_size: int) -> int:
         return _HEADER.size + group_size * (2 + _CALL.itemsize + context_length * _MAX_BITS // 8)
+
+    @staticmethod
+    def require_work(data: bytes, work: int, policy: Policy) -> None:
+        """It unpacks nothing: tokens of one bit would take hundreds of times their bytes."""
+        market = policy.require_market()
+        lengths = call_lengths(data, market.group_size)
+        if sum(tokens for _, tokens in lengths) > market.group_size * policy.context_length:
+            raise MalformedError("the group has more tokens than its slots' contexts hold")
+        if (found := total_work(lengths, market.cost_length)) != work:
+            raise MalformedError(f"its work is {found:,}, and {work:,} was sealed")
 
     @staticmethod
     def encode_group(group: Group) -> bytes:

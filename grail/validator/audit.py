@@ -8,15 +8,18 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 from functools import partial
 
+from grail.network.store import Bucket
 from grail.network.subnet import Subnet
 from grail.protocol.commitment import Commitment
 from grail.protocol.episode import Group
 from grail.protocol.errors import MalformedError, OutageError
+from grail.protocol.revision import Tally
 from grail.protocol.verdict import Breach, Outcome, Verdict
 from grail.reports import MinerAudit
 from grail.runtime.threads import in_background, release_cpu_workers
 from grail.submissions.reader import BrokenSealError, Submission
 from grail.validator.copies import Fingerprint, SlotKey, find_copies, fingerprints
+from grail.validator.deliveries import Deliveries
 from grail.verifier import Verifier
 from grail.window import WindowContext
 
@@ -39,7 +42,7 @@ class SampleResult:
     """What is kept of a verified sample, once its groups have been let go."""
 
     credited_groups: int
-    work: int
+    work: int  # as sealed
     verdicts: list[Verdict]
     fingerprints: list[Fingerprint]  # if the proof rejects copies
 
@@ -52,7 +55,8 @@ class Sample:
     challenge: bytes
     points: dict[int, list[int]]  # by group
 
-    _groups: dict[int, Group | Breach] = field(default_factory=dict, init=False)
+    # Encoded, since a hostile group can be far larger once it is decoded.
+    _groups: dict[int, bytes | Breach] = field(default_factory=dict, init=False)
     _upload_times: dict[int, float] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -65,8 +69,9 @@ class Sample:
         return cls(submission, challenge, points)
 
     def fetch(self) -> None:
-        """Fetch the groups that have not arrived yet, and see that all the others are uploaded.
+        """Fetch the groups that have not arrived yet.
 
+        Where the others will not be read, it also sees that they are uploaded.
         Raises `OutageError` or `BrokenSealError` if one cannot be had in time.
         """
         deadline = time.monotonic() + FETCH_SECONDS
@@ -79,17 +84,18 @@ class Sample:
         for number in self.points.keys() - self._groups.keys():
             require_time()
             group = self._fetch_group(number)
-            if self.submission.context.proof.rejects_copies and isinstance(group, Group):
+            if self.submission.context.proof.rejects_copies and isinstance(group, bytes):
                 self._upload_times[number] = self.submission.uploaded(number)
             self._groups[number] = group
-        self.submission.require_delivered(require_time)
+        if not self.submission.context.revision.pays_for_delivery:
+            self.submission.require_delivered(require_time)
 
     def verify(self, verifier: Verifier) -> SampleResult:
         """Verify every slot of the fetched sample."""
         hotkey, deadline = self.submission.assignment.hotkey, time.monotonic() + GRADING_SECONDS
         result = SampleResult(self.submission.credited_groups, sum(self.submission.work), [], [])
         for number, points in self.points.items():
-            group = self._groups[number]
+            group = self._decode(number)
             if isinstance(group, Breach):
                 result.verdicts.extend(Verdict.rejected(number, slot, group) for slot in points)
                 continue
@@ -101,12 +107,22 @@ class Sample:
                 result.fingerprints.extend(fingerprints(hotkey, group, passed, uploaded))
         return result
 
-    def _fetch_group(self, number: int) -> Group | Breach:
+    def _fetch_group(self, number: int) -> bytes | Breach:
         try:
-            return self.submission.group(number)
+            data = self.submission.group_bytes(number)
+            self.submission.require_work(number, data)  # which bounds the size of a sample
         except BrokenSealError:
             raise
         except MalformedError as error:  # these are the very bytes that the miner sealed
+            return Breach(check="format", detail=str(error), conclusive=True)
+        return data
+
+    def _decode(self, number: int) -> Group | Breach:
+        if isinstance(data := self._groups[number], Breach):
+            return data
+        try:
+            return self.submission.decode(number, data)
+        except MalformedError as error:
             return Breach(check="format", detail=str(error), conclusive=True)
 
     def _verify_group(self, verifier: Verifier, group: Group, may_grade: bool) -> list[Verdict]:
@@ -132,6 +148,7 @@ class Audit:
     challenge: bytes
     # Raises `OutageError` if our own reads are failing.
     control_read: Callable[[], object] = lambda: None
+    copy: Bucket | None = None  # the trainer's bucket, to fall back on
 
     _fetching: dict[str, Sample] = field(default_factory=dict, init=False)
     _verified: dict[str, SampleResult] = field(default_factory=dict, init=False)
@@ -142,38 +159,63 @@ class Audit:
         # From the seals alone, so that what a validator can read has no bearing on any sample.
         claims = {hotkey: record.sealed_groups for hotkey, record in self.records.items()}
         self._sizes = self.context.revision.audit_sizes(claims, self.context.policy)
+        self._deliveries = Deliveries(self.subnet.chain)
 
     def run(self) -> list[MinerAudit]:
         """Return each miner's audit. Those who are not reached in time are undecided."""
-        chain, window = self.subnet.chain, self.context.window
-        end = max(window + self.context.constants.unreadable_offset, chain.head() + _LATE_BLOCKS)
         order = self.context.revision.audit_order(self.challenge, self.records)
-        self._attempt(order, lambda: chain.head() < end)
-        if missed := set(order).difference(self._verified, self._void, self._unreadable):
-            log.warning("window %d is out of time: %d are undecided", window, len(missed))
-        # Retries have no time limit, or hiding data for a while would buy an undecided window.
-        while self._unreadable:
-            head = chain.wait_for(min(chain.finalized() + 1, end)).number
-            self._attempt([hotkey for hotkey in order if hotkey in self._unreadable], lambda: True)
-            if head == end:
-                break
+        try:
+            self._audit(order)
+        finally:
+            self._deliveries.stop()
 
-        if self._unreadable and self._reads_work():
-            self._void |= {h: f"unreadable: {error}" for h, error in self._unreadable.items()}
+        short = self._deliveries.unfinished()
+        if self._unreadable or short:
+            if self._reads_work():
+                self._void |= {h: f"unreadable: {error}" for h, error in self._unreadable.items()}
+            else:
+                self._verified = {h: r for h, r in self._verified.items() if h not in short}
         copies = find_copies(f for result in self._verified.values() for f in result.fingerprints)
         return [self._miner_audit(hotkey, copies) for hotkey in order]
 
-    def _attempt(self, hotkeys: Sequence[str], has_time: Callable[[], bool]) -> None:
-        """Try each of these miners once, with every device kept busy."""
+    def _audit(self, order: Sequence[str]) -> None:
+        chain, window, deliveries = self.subnet.chain, self.context.window, self._deliveries
+        end = max(window + self.context.constants.unreadable_offset, chain.head() + _LATE_BLOCKS)
+        # A miner that had to wait for our devices still gets time to deliver.
+        self._attempt(
+            order, lambda: chain.head() < end, lambda: max(end, chain.head() + _LATE_BLOCKS)
+        )
+        if missed := set(order).difference(self._verified, self._void, self._unreadable):
+            log.warning("window %d is out of time: %d are undecided", window, len(missed))
+        # Retries have no time limit, or hiding data for a while would buy an undecided window.
+        head = None
+        while head != end and (
+            deliveries.wait_for_trouble(bool(self._unreadable)) or self._unreadable
+        ):
+            head = chain.wait_for(min(chain.finalized() + 1, end)).number
+            deliveries.retry()
+            retried = [hotkey for hotkey in order if hotkey in self._unreadable]
+            self._attempt(retried, lambda: True, lambda: end)
+        deliveries.wait()
+
+    def _attempt(
+        self, hotkeys: Sequence[str], has_time: Callable[[], bool], due: Callable[[], int]
+    ) -> None:
+        """Try each of these miners once, with every device kept busy.
+
+        `due` gives the last block for the delivery of a miner that has just passed its sample.
+        """
         release_cpu_workers()
         idle = list(self.verifiers)
-        running: dict[Future[SampleResult], tuple[str, Verifier]] = {}
+        running: dict[Future[SampleResult], tuple[str, Sample, Verifier]] = {}
 
         def collect() -> None:
             for future in wait(running, return_when=FIRST_COMPLETED).done:
-                hotkey, verifier = running.pop(future)
+                hotkey, sample, verifier = running.pop(future)
                 idle.append(verifier)
-                self._verified[hotkey] = future.result()
+                result = self._verified[hotkey] = future.result()
+                if self.context.revision.pays_for_delivery and self._passes(result):
+                    self._deliveries.start(sample.submission, due())
 
         try:
             for hotkey, fetch in prefetch(hotkeys, self._fetch, has_time):
@@ -186,7 +228,8 @@ class Audit:
                     self._unreadable[hotkey] = error
                 else:
                     verifier = idle.pop()
-                    running[in_background(partial(sample.verify, verifier))] = (hotkey, verifier)
+                    verifying = in_background(partial(sample.verify, verifier))
+                    running[verifying] = (hotkey, sample, verifier)
                 if not idle:
                     collect()
             while running:
@@ -194,10 +237,16 @@ class Audit:
         finally:
             wait(running)  # after an error, the next attempt loads and uses the same models
 
+    def _passes(self, result: SampleResult) -> bool:
+        """Return whether a miner's work would earn anything, and so is worth reading."""
+        context, verdicts = self.context, result.verdicts
+        credit = context.revision.window_credit(result.work, verdicts, context.policy)
+        return bool(credit) and not context.find_failure(verdicts, Tally())
+
     def _fetch(self, hotkey: str) -> Sample:
         if hotkey not in self._fetching:
-            record = self.records[hotkey]
-            submission = Submission.open(self.subnet.store, hotkey, record, self.context)
+            store, record = self.subnet.store, self.records[hotkey]
+            submission = Submission.open(store, hotkey, record, self.context, self.copy)
             self._fetching[hotkey] = Sample.draw(submission, self.challenge, self._sizes[hotkey])
         self._fetching[hotkey].fetch()
         return self._fetching.pop(hotkey)
@@ -224,11 +273,15 @@ class Audit:
             else v
             for v in result.verdicts
         )
+        work, shortfall = self._deliveries.result(hotkey)
+        paid = work if context.revision.pays_for_delivery else result.work
         return MinerAudit(
             hotkey=hotkey,
             claimed=groups * context.constants.group_size,
             verdicts=verdicts,
-            credit=context.revision.window_credit(result.work, verdicts, context.policy),
+            credit=context.revision.window_credit(paid, verdicts, context.policy),
+            work=work if context.revision.pays_for_delivery else None,
+            shortfall=shortfall,
         )
 
 

@@ -1,38 +1,41 @@
 """The validator's memory, in SQLite, keyed by hotkey so that a UID passes nothing on.
 
-Format 2 has format 1's tables, with a checksum among the marks and twice as many windows. A file
-of format 1 is read unchecked, and becomes format 2 at the first change.
+Format 2 adds to format 1 each window's revision, each result's share, a checksum among the marks
+and twice as many windows. A file of format 1 is read unchecked, and becomes format 2 at the first
+change.
 """
 
 import logging
+import math
 import os
 import sqlite3
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from grail.protocol.constants import Constants
 from grail.protocol.errors import ConfigError, MalformedError
 from grail.protocol.hashing import tagged_int
-from grail.protocol.revision import Revision, Tally
-from grail.protocol.verdict import Breach, Verdict
+from grail.protocol.policy import Policy
+from grail.protocol.revision import Revision, Tally, revision_for
 from grail.reports import MinerAudit, Report
+from grail.window import WindowContext
 
 DONE = "done"  # the mark of the last window that we are done with
-REVISION = "revision"  # the mark of the last judged window's revision
 
 _CHECKSUM = "checksum"  # a mark that only the file has. SQLite does not notice a changed value
 _FORMAT = 2
-_TABLES = ("judged", "results", "marks")
+_TABLES = {"judged": (1,), "results": (None,), "marks": ()}  # with what a row of format 1 lacks
 _SCHEMA = f"""
-CREATE TABLE judged (window INTEGER PRIMARY KEY);
+CREATE TABLE judged (window INTEGER PRIMARY KEY, revision INTEGER);
 CREATE TABLE results (
     window INTEGER, hotkey TEXT, credit REAL, failed INTEGER, trials INTEGER, rejections INTEGER,
-    PRIMARY KEY (hotkey, window));
+    share REAL, PRIMARY KEY (hotkey, window));
 CREATE TABLE marks (name TEXT PRIMARY KEY, window INTEGER);
 PRAGMA user_version = {_FORMAT};
 """
+_KEPT = "WHERE window > ? AND window <= ? AND revision = ?"
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +50,7 @@ class History:
     def __init__(self, path: Path, constants: Constants) -> None:
         """Read the file. A damaged one is moved aside, which leaves the history empty."""
         self._path = None if str(path) == ":memory:" else path
-        self._span = constants.history_blocks
+        self._constants, self._span = constants, constants.history_blocks
         self.kept_blocks = 2 * self._span  # older windows stand in for undecided ones
         self._saved: bytes | None = None
         self._db = sqlite3.connect(":memory:")
@@ -77,38 +80,64 @@ class History:
         [(window,)] = self._db.execute("SELECT max(window) FROM judged")
         return None if window is None else int(window)
 
-    def judge(
-        self,
-        window: int,
-        audits: Sequence[MinerAudit],
-        find_failure: Callable[[Sequence[Verdict], Tally], Breach | None],
-    ) -> list[MinerAudit]:
+    def revision_of(self, window: int) -> int:
+        """Return the revision of a judged window."""
+        [(number,)] = self._db.execute("SELECT revision FROM judged WHERE window = ?", (window,))
+        return int(number)
+
+    def judge(self, context: WindowContext, audits: Sequence[MinerAudit]) -> list[MinerAudit]:
         """Fail the miners whom these audits and their records convict, and record the window."""
-        judged = []
+        window, judged = context.window, []
         for audit in audits:
             earlier = self.earlier_tally(audit.hotkey, window)
-            if failure := find_failure(audit.verdicts, earlier):
+            if failure := context.find_failure(audit.verdicts, earlier):
                 audit = audit.model_copy(update={"failure": failure, "credit": 0.0})
             judged.append(audit)
-        self.record(window, judged)
+        if context.policy.market:
+            judged = self.with_shares(window, judged, context.revision, context.policy)
+        self.record(window, judged, context.policy.revision)
         return judged
 
-    def record(self, window: int, audits: Sequence[MinerAudit]) -> None:
+    def with_shares(
+        self, window: int, audits: Sequence[MinerAudit], revision: Revision, policy: Policy
+    ) -> list[MinerAudit]:
+        """Add each miner's share of a window's emission.
+
+        A failed miner's work is not used, so it has no share and dilutes nobody's. An undecided
+        miner's usual credit stays in the supply, or the others would gain by our outage.
+        """
+        failed = {h for h, end in self.gated(window - 1).items() if end > window}
+        supply: dict[str, float | None] = {}
+        for audit in audits:
+            if audit.hotkey in failed:
+                supply[audit.hotkey] = 0.0
+            elif audit.credit is None:
+                supply[audit.hotkey] = self._usual_credit(audit.hotkey, window, policy.revision)
+            else:
+                supply[audit.hotkey] = audit.credit
+        shares = revision.window_pay(supply, policy)
+        return [
+            audit
+            if audit.credit is None
+            else audit.model_copy(update={"share": shares[audit.hotkey]})
+            for audit in audits
+        ]
+
+    def record(self, window: int, audits: Sequence[MinerAudit], revision: int = 1) -> None:
         """Store a window's results. Doing so again replaces them, so a restart may redo one."""
         with self._changing():
-            self._record(window, audits)
+            self._record(window, audits, revision)
 
     def restore(self, reports: Sequence[Report]) -> None:
         """Store the results in our own reports, oldest first, and be done with their windows."""
         with self._changing():
             for report in reports:
-                self._record(report.window, report.miners)
+                self._record(report.window, report.miners, report.revision)
                 # A failure outlives the loss of the report that found it.
                 self._db.executemany(
-                    "INSERT OR IGNORE INTO results VALUES (?, ?, 0, 1, 0, 0)",
+                    "INSERT OR IGNORE INTO results VALUES (?, ?, 0, 1, 0, 0, NULL)",
                     [(end - self._span, hotkey) for hotkey, end in report.gated.items()],
                 )
-                self._set_mark(REVISION, report.revision)
                 self._set_mark(DONE, max(report.window, self.mark(DONE) or 0))
 
     def earlier_tally(self, hotkey: str, window: int) -> Tally:
@@ -137,18 +166,38 @@ class History:
         rows = self._db.execute("SELECT hotkey, credit FROM results WHERE window = ?", (window,))
         return dict(rows)
 
-    def mean_credits(self, window: int, revision: Revision) -> dict[str, float]:
-        """Return each miner's mean credit over the judged windows. A failed miner's is 0."""
-        start, kept = window - self._span, (window - self.kept_blocks, window)
+    def weights(self, window: int, owner: str | None, paid: Container[str]) -> dict[str, float]:
+        """Return the weights of the `paid` hotkeys and the owner, as of a judged window.
+
+        Each revision counts by its share of the judged windows, so a change loses no window's pay.
+        """
         rows = self._db.execute(
-            "SELECT window FROM judged WHERE window > ? AND window <= ? ORDER BY window DESC", kept
+            "SELECT revision FROM judged WHERE window > ? AND window <= ? ORDER BY window",
+            (window - self._span, window),
         )
+        counts = Counter(number for (number,) in rows)
+        weights: defaultdict[str, float] = defaultdict(float)
+        for number, count in counts.items():
+            revision = revision_for(self._constants.preset, number)
+            means = {h: c for h, c in self.mean_credits(window, revision).items() if h in paid}
+            for hotkey, weight in revision.weights(means, owner).items():
+                weights[hotkey] += weight * (count / counts.total())
+        return dict(weights)
+
+    def mean_credits(self, window: int, revision: Revision) -> dict[str, float]:
+        """Return each miner's mean pay over a revision's judged windows. A failed miner's is 0.
+
+        A window's pay is its share where the revision gives shares, and otherwise its credit.
+        """
+        start = window - self._span
+        kept = (window - self.kept_blocks, window, revision.constants.revision)
+        rows = self._db.execute(f"SELECT window FROM judged {_KEPT} ORDER BY window DESC", kept)
         judged = [each for (each,) in rows]
         earlier = [each for each in judged if each <= start]
         credits: defaultdict[str, dict[int, float | None]] = defaultdict(dict)
         for hotkey, each, credit in self._db.execute(
-            "SELECT hotkey, window, credit FROM results "
-            "WHERE window > ? AND window <= ? ORDER BY hotkey",
+            "SELECT hotkey, window, coalesce(share, credit) FROM results JOIN judged "
+            f"USING (window) {_KEPT} ORDER BY hotkey",
             kept,
         ):
             credits[hotkey][each] = credit
@@ -160,22 +209,43 @@ class History:
                 means[hotkey] = 0.0 if hotkey in gated else mean
         return means
 
+    def _usual_credit(self, hotkey: str, window: int, revision: int) -> float:
+        """Return a miner's mean credit in its last decided windows, with 0 for no seal."""
+        rows = self._db.execute(
+            "SELECT credit FROM judged LEFT JOIN (SELECT * FROM results WHERE hotkey = ?) "
+            f"USING (window) {_KEPT} AND (hotkey IS NULL OR credit IS NOT NULL) "
+            "ORDER BY window DESC LIMIT ?",
+            (
+                hotkey,
+                window - self.kept_blocks,
+                window - 1,
+                revision,
+                self._constants.history_windows,
+            ),
+        ).fetchall()
+        return math.fsum(credit or 0 for (credit,) in rows) / max(1, len(rows))
+
     def _set_mark(self, name: str, number: int) -> None:
         self._db.execute("INSERT OR REPLACE INTO marks VALUES (?, ?)", (name, number))
 
-    def _record(self, window: int, audits: Sequence[MinerAudit]) -> None:
+    def _record(self, window: int, audits: Sequence[MinerAudit], revision: int) -> None:
         for table in ("judged", "results"):
             self._db.execute(
                 f"DELETE FROM {table} WHERE window = ? OR window <= ?",
                 (window, window - self.kept_blocks),
             )
-        self._db.execute("INSERT INTO judged VALUES (?)", (window,))
+        self._db.execute("INSERT INTO judged VALUES (?, ?)", (window, revision))
         for audit in audits:
             counts, failed = Tally.of(audit.verdicts), audit.failure is not None
-            self._db.execute(
-                "INSERT INTO results VALUES (?, ?, ?, ?, ?, ?)",
-                (window, audit.hotkey, audit.credit, failed, counts.trials, counts.rejections),
+            row = (
+                audit.hotkey,
+                audit.credit,
+                failed,
+                counts.trials,
+                counts.rejections,
+                audit.share,
             )
+            self._db.execute("INSERT INTO results VALUES (?, ?, ?, ?, ?, ?, ?)", (window, *row))
 
     def _checksum(self) -> int:
         """Hash every row but the checksum's own, which is deleted."""
@@ -193,8 +263,9 @@ class History:
                     f"{path} has format {version}, which is unknown: upgrade grail, or move it "
                     "away to have it rebuilt from our reports"
                 )
-            for table in _TABLES:
-                for row in file.execute(f"SELECT * FROM {table}"):
+            for table, added in _TABLES.items():
+                for stored in file.execute(f"SELECT * FROM {table}"):
+                    row = stored + added if version == 1 else stored
                     self._db.execute(
                         f"INSERT INTO {table} VALUES ({','.join('?' * len(row))})", row
                     )

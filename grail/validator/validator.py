@@ -28,7 +28,7 @@ from grail.telemetry.events import Events
 from grail.telemetry.logs import now_working_on
 from grail.validator.audit import Audit
 from grail.validator.config import ValidatorConfig
-from grail.validator.history import DONE, REVISION, History
+from grail.validator.history import DONE, History
 from grail.validator.weights import WeightSetter
 from grail.verifier import Verifier
 from grail.window import WindowContext
@@ -225,6 +225,9 @@ class Validator:
             if not isinstance(error, OutageError) and not self._prove(window, checkpoint, ()):
                 raise OutageError(f"the cached checkpoint was damaged: {error}") from error
             raise
+        copy = None
+        if context.revision.pays_for_delivery:
+            copy = self.feed.as_of(max(0, window + context.constants.checkpoint_offset)).bucket
         return Audit(
             self.subnet,
             context,
@@ -233,20 +236,19 @@ class Validator:
             self.subnet.challenge_randomness(window),
             # Looking the checkpoint up again reads a bucket that is known to hold what we ask for.
             control_read=partial(self.feed.for_window, window),
+            copy=copy,
         )
 
     def _report(self, audit: Audit, results: list[MinerAudit]) -> Report:
         context, window = audit.context, audit.context.window
-        self.history.set_mark(REVISION, context.policy.revision)
-        judged = self.history.judge(window, results, context.find_failure)
+        judged = self.history.judge(context, results)
         for miner in judged:
             if miner.failure:
                 log.info("window %d fails %s: %s", window, miner.hotkey, miner.failure)
         graph = self.subnet.chain.metagraph(window + context.constants.seal_offset)
-        means = self.history.mean_credits(window, context.revision)
-        credits = {hotkey: mean for hotkey, mean in means.items() if hotkey in graph.neurons}
         owner = graph.owner_hotkey if graph.owner_hotkey in graph.neurons else None
         return Report(
+            format=2 if context.policy.market else 1,
             hotkey=self.subnet.hotkey.address,
             window=window,
             revision=context.policy.revision,
@@ -254,7 +256,8 @@ class Validator:
             challenge=audit.challenge.hex(),
             miners=tuple(judged),
             gated=self.history.gated(window),
-            weights=context.revision.weights(credits, owner),
+            weights=self.history.weights(window, owner, graph.neurons),
+            market=context.policy.market,
         )
 
     def _publish(self, report: Report) -> None:

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from grail.network.chain import RateLimitedError
 from grail.network.subnet import Subnet
 from grail.protocol.errors import ConfigError, OutageError, UnknownRevisionError
-from grail.protocol.revision import revision_for
 from grail.reports import Report
 from grail.telemetry.events import Events
-from grail.validator.history import REVISION, History
+from grail.validator.history import History
 
 _WEIGHTED = "weighted"  # history's mark: the last window that set weights
 _BURNED = "burned"  # history's mark: the UID that got their burn, or -1
@@ -75,11 +74,8 @@ class WeightSetter:
         if not is_due and history.mark(_BURNED) in (None, burned):
             return
 
-        number = history.mark(REVISION) or constants.revision  # a history of format 1 has none
-        revision = revision_for(constants.preset, number)
         paid = report.weights if report else neurons
-        credits = {h: c for h, c in history.mean_credits(judged, revision).items() if h in paid}
-        weights = revision.weights(credits, owner.hotkey if owner else None)
+        weights = history.weights(judged, owner.hotkey if owner else None, paid)
         # A weight of 0 for want of a verdict would be our outage at a miner's cost.
         sealed = history.credits(judged)
         unknown = [h for h, credit in sealed.items() if credit is None and not weights.get(h)]
@@ -94,7 +90,7 @@ class WeightSetter:
         if not by_uid:
             log.warning("no weights to set: no miner has credit, and the owner has no UID")
             return
-        due = chain.set_weights(by_uid, version_key=number)
+        due = chain.set_weights(by_uid, version_key=history.revision_of(judged))
         self._deferrals = 0
         if not unknown:  # otherwise they are set again, as soon as the chain allows
             history.set_mark(_WEIGHTED, window)

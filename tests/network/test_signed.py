@@ -93,7 +93,7 @@ def test_a_kind_that_gains_a_format_leaves_the_others_refusing_it(alice, other):
     with pytest.raises(UnknownRevisionError, match="note format 3 is unknown: upgrade"):
         LaterNote.parse(b'{"format":3}')
 
-    body = note.sign(alice).body
+    body = note.sign(alice).body.replace(b'"format":2', b'"format":3')
     data = Envelope(alice.sign(tagged_hash(other.KIND, body)), body).encode()
-    with pytest.raises(UnknownRevisionError, match=f"{other.KIND} format 2 is unknown: upgrade"):
+    with pytest.raises(UnknownRevisionError, match=f"{other.KIND} format 3 is unknown: upgrade"):
         other.open(data, alice.address, 30)

@@ -1,13 +1,16 @@
 import json
 import shutil
 import sys
+from dataclasses import replace
 
 import pytest
 
 from grail.cli import app
 from grail.localnet.cheats import MINERS
+from grail.submissions.tokens import TokenManifest
 from tests.support.commands import grail
 from tests.support.models import write_tiny_model
+from tests.support.net import Net
 from tests.support.parquet import PARQUET, edited
 from tests.support.records import VECTORS, vectors
 
@@ -147,3 +150,26 @@ def test_an_unreadable_file_exits_2(verify, tiny, tmp_path, content):
         (tmp_path / "file").write_bytes(content)
     code, text = verify("file", tiny)
     assert code == 2 and text.startswith("error: cannot verify file") and text.count("\n") == 1
+
+
+def test_a_submission_of_format_2(tmp_path, tiny, provers, verify):
+    (tmp_path / "net").mkdir()
+    net = Net(tmp_path / "net", tiny, provers, revision=2, group_size=4)
+    miner, context, groups = net.honest_work("miner")
+    swapped = replace(groups[1], episodes=groups[1].episodes[::-1])
+    writer = miner.writer(context)
+    writer.add(groups[0])
+    writer.add(swapped)
+    writer.add_encoded(2, TokenManifest.encode_group(groups[2]), 99_999)
+    miner.seal(context, writer)
+    [folder] = net.folder.glob("store/*/submissions/*/*")
+
+    status, result = verify(folder, context.checkpoint.folder, "--json")
+    assert (status, result["rollouts"]) == (1, 12)
+    assert list(result["checks"]) == ["seal", "format", "prompt", "tokens", "termination", "draw"]
+    assert {(f["group"], f["check"]) for f in result["failures"]} == {(1, "draw"), (2, "format")}
+    assert result["checks"]["draw"] == {"passed": 4, "failed": 4, "skipped": 4}
+
+    (folder / "checkpoint.json").unlink()
+    status, text = verify(folder, context.checkpoint.folder)
+    assert status == 2 and "only with its policy" in " ".join(text.split())

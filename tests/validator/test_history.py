@@ -7,11 +7,13 @@ import pytest
 
 from grail.protocol.constants import LOCAL, MAINNET
 from grail.protocol.errors import ConfigError
-from grail.protocol.revision import Tally
+from grail.protocol.policy import Market
+from grail.protocol.revision import Tally, revision_for
 from grail.protocol.revision.one import Revision1
 from grail.protocol.verdict import Breach, Outcome, Verdict
 from grail.reports import MinerAudit
 from grail.validator.history import History
+from tests.support.records import policy
 
 REVISION = Revision1(MAINNET)
 MINER = "5" * 48
@@ -89,9 +91,11 @@ def test_format_1_becomes_format_2_with_all_that_it_held(tmp_path):
     def contents():
         with closing(sqlite3.connect(path)) as db:
             [(version,)] = db.execute("PRAGMA user_version")
-            tables = ("judged", "results", "marks")
+            tables = {"judged": 1, "results": 6, "marks": 2}  # with their columns in format 1
             return version, {
-                row for table in tables for row in db.execute(f"SELECT * FROM {table}")
+                row[:width]
+                for table, width in tables.items()
+                for row in db.execute(f"SELECT * FROM {table}")
             }
 
     path = tmp_path / "history.sqlite"
@@ -115,3 +119,45 @@ def test_a_later_format_is_refused_and_left_alone(tmp_path):
     with pytest.raises(ConfigError, match="upgrade"):
         History(path, MAINNET)
     assert path.exists()
+
+
+class TestShares:
+    OTHER = "6" * 48
+    MARKET = Market(
+        burn=0.5, demand=100, group_size=4, cost_length=64, audit_tokens=1, outlier_rate=0.001
+    )
+
+    def judge(self, history, window, credit, **fields):
+        audits = [
+            MinerAudit(hotkey=MINER, credit=credit, **fields),
+            MinerAudit(hotkey=self.OTHER, credit=100.0),
+        ]
+        rules = policy(revision=2, market=self.MARKET)
+        audits = history.with_shares(window, audits, revision_for("mainnet", 2), rules)
+        history.record(window, audits, 2)
+        weights = history.weights(window, "owner", (MINER, self.OTHER))
+        return [a.share for a in audits], [weights[h] for h in (MINER, self.OTHER, "owner")]
+
+    def test_an_undecided_miner_changes_nobodys_weight(self, history):
+        for number in range(30):
+            _, weights = self.judge(history, 30 * number, None if 14 < number < 24 else 300.0)
+            assert weights == pytest.approx([0.375, 0.125, 0.5])
+
+    def test_a_failed_miner_has_no_share_and_dilutes_nobody(self, history):
+        self.judge(history, 0, 0.0, failure=FAILURE)
+        for window in range(30, 360, 30):
+            assert self.judge(history, window, 300.0) == ([0, 0.5], [0, 0.5, 0.5])
+        assert self.judge(history, 360, 300.0)[0] == [0.375, 0.125]
+
+    def test_each_window_before_a_change_of_revision_is_paid_twelve_times(self, history):
+        paid = 0
+        for number in range(36):
+            if 12 <= number < 24:
+                history.record(30 * number, [MinerAudit(hotkey=MINER, credit=5.0, share=0.03)], 2)
+            else:
+                history.record(30 * number, [MinerAudit(hotkey=self.OTHER, credit=5000.0)], 1)
+            weights = history.weights(30 * number, "owner", (MINER, self.OTHER))
+            paid += weights.get(MINER, 0)
+            if number == 14:
+                assert weights[self.OTHER] == pytest.approx(0.1 * 9 / 12)
+        assert paid == pytest.approx(12 * 0.03)

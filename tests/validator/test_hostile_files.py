@@ -4,6 +4,7 @@ import gzip
 import os
 import random
 import re
+import struct
 import tracemalloc
 from dataclasses import replace
 
@@ -16,8 +17,9 @@ from grail.protocol.commitment import SealKind
 from grail.protocol.errors import MalformedError, UnknownRevisionError
 from grail.protocol.hashing import tagged_hash
 from grail.submissions.proved import ProvedManifest
+from grail.submissions.tokens import TokenManifest
 from grail.submissions.writer import sign_group
-from tests.support.net import with_episode
+from tests.support.net import Net, with_episode
 
 TEN_GB = 10 * 2**30
 
@@ -33,19 +35,24 @@ def encoded(miner, context, group):
     )
 
 
-def judged(net):
+def audited(net):
     tracemalloc.start()
     report = net.report(net.validator())
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 50e6
-    assert net.audit_of(report, "honest").credit == 32
-    return net.audit_of(report, "hostile")
+    honest = net.audit_of(report, "honest")
+    assert honest.credit == (honest.work or 32) and not honest.shortfall
+    return report
+
+
+def judged(net):
+    return net.audit_of(audited(net), "hostile")
 
 
 def reseal(net, miner, edit):
     """Sign and seal an edited manifest."""
-    [path] = net.folder.glob(f"store/*/submissions/{net.address('hostile')}/*/manifest.json")
+    [path] = net.folder.glob(f"store/*/submissions/{miner.subnet.hotkey.address}/*/manifest.json")
     body = edit(Envelope.decode(path.read_bytes()).body)
     envelope = Envelope(miner.subnet.hotkey.sign(tagged_hash(ProvedManifest.KIND, body)), body)
     path.write_bytes(envelope.encode())
@@ -164,3 +171,59 @@ def test_fuzzed_documents_parse_or_are_refused_by_name(net, work):
             except (MalformedError, UnknownRevisionError) as error:
                 refused += len(str(error)) < 400
         assert refused > 1500
+
+
+class TestFormat2:
+    @pytest.fixture
+    def net(self, tmp_path, tiny, provers):
+        return Net(tmp_path, tiny, provers, revision=2, group_size=2)
+
+    @staticmethod
+    def blob(prompt=1, tokens=1, calls=1, bits=1):
+        """Two slots of zeros."""
+        call = struct.pack("<BI16sI", 0, prompt, bytes(16), tokens)
+        data = struct.pack("<B3H", bits, 2, calls, calls) + call * 2 * calls
+        return data + bytes(-(-2 * calls * tokens * bits // 8))
+
+    def test_hostile_submissions(self, net):
+        """They share one window, which is far quicker than one each."""
+        net.miner("honest").mine(30)
+        _, context, [group, *_] = net.honest_work("source")
+        true, length = TokenManifest.encode_group(group), context.policy.context_length
+        groups = {
+            "stated number of tokens": (true[:-1], None),
+            "its work is": (true, 2**38 - 1),
+            "slots, not 2": (gzip.compress(bytes(1000)), None),
+            "bytes, over": (bytes(1 << 20), None),
+            "more tokens than": (self.blob(tokens=20 * length), None),
+            "longer than the model's context": (self.blob(prompt=2**20), "true"),
+            "outside the vocabulary": (self.blob(bits=24)[:-6] + b"\xff" * 6, "true"),
+            "not the calls that its problem makes": (self.blob(calls=3), "true"),
+            "not the problem that its seed gives": (true, "true"),
+        }
+        edits = {
+            "values": (b'"groups":[', b'"groups":[' + b"{}," * 80_000),
+            "work: Input should be greater": (b'"work":1', b'"work":0'),
+            "work: Field required": (b',"work":1', b""),
+            "format is not this revision's": (b'"format":2', b'"format":1'),
+            "not the one that was sealed": (b'"offset":0', b'"offset":9007199254740991'),
+            "over its limit": (b'"groups":[', b'"groups":[' + b" " * (4 << 20)),
+        }
+        messages = {f"hostile-{n}": message for n, message in enumerate([*groups, *edits])}
+        for name, message in messages.items():
+            miner, (data, work) = net.miner(name), groups.get(message, (true, None))
+            if work == "true":
+                work = context.revision.group_work(
+                    TokenManifest.decode_group(0, data, 2), context.policy
+                )
+            writer = miner.writer(context)
+            writer.add_encoded(0, data, work or 1)
+            miner.seal(context, writer)
+            if message in edits:
+                reseal(net, miner, lambda body, m=message: body.replace(*edits[m]))
+
+        report = audited(net)
+        for name, message in messages.items():
+            audit = net.audit_of(report, name)
+            assert audit.credit == audit.share == 0
+            assert any(message in breach.detail for breach in audit.breaches()), message

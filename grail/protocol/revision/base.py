@@ -48,6 +48,8 @@ class Revision(ABC):
     """The rules of pay under one preset. Miners are paid for work, which each revision defines."""
 
     submission_format: ClassVar[int]
+    # Whether validators read every sealed byte, and the trainer keeps a copy for them.
+    pays_for_delivery: ClassVar[bool] = False
 
     constants: Constants
 

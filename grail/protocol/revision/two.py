@@ -36,6 +36,7 @@ class Revision2(Revision):
     """The rules of protocol revision 2."""
 
     submission_format = 2
+    pays_for_delivery = True
 
     def constants_for(self, policy: Policy) -> Constants:
         market, constants = policy.require_market(), self.constants
