@@ -10,6 +10,7 @@ import math
 import sys
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from statistics import NormalDist, fmean
@@ -20,10 +21,13 @@ from grail.runtime.process import end_with_parent
 MAX_TOKENS = 4096
 MAX_RUNNING = 512
 UPDATE_SECONDS = 5
+RATED_GPUS = 4
 STOP, WORD = 0, 2
 _MEDIAN_TOKENS = 730
 _SPREAD = 0.8
 _FIXED_SHARE = 0.17  # of a full step, which an empty one still takes: 7 ms at the published rate
+# Parts of a full step. Four A100s read 14 GB of weights in 2.2 ms, and each samples every token.
+_WEIGHTS_SHARE, _SAMPLING_SHARE = 0.054, 0.07
 
 
 def length_of(seed: int) -> int:
@@ -37,9 +41,15 @@ MEAN_TOKENS = fmean(length_of(n << 20) for n in range(1 << 12))
 
 @dataclass
 class Batcher:
-    """Makes `rate` rollouts a second when full. Requests are served in order of arrival."""
+    """One server, which serves requests in order of arrival.
+
+    On four GPUs it makes `rate` rollouts a second when full. On fewer, each reads more of the
+    weights and does more of the work, and nothing is gained from sending less between them.
+    """
 
     rate: float
+    gpus: int = RATED_GPUS
+    length: Callable[[int], int] = length_of
     now: float = 0
     _step: float = 0
     _waiting: deque[int] = field(default_factory=deque)
@@ -76,18 +86,21 @@ class Batcher:
     def _fill(self) -> None:
         while self._waiting and len(self._running) < MAX_RUNNING:
             seed = self._waiting.popleft()
-            heapq.heappush(self._running, (self._step + length_of(seed), seed))
+            heapq.heappush(self._running, (self._step + self.length(seed), seed))
 
     def _step_seconds(self) -> float:
         full = MAX_RUNNING / (self.rate * MEAN_TOKENS)
-        return full * (_FIXED_SHARE + (1 - _FIXED_SHARE) * len(self._running) / MAX_RUNNING)
+        slower = RATED_GPUS / self.gpus
+        fixed = _FIXED_SHARE + (slower - 1) * _WEIGHTS_SHARE
+        batched = _SAMPLING_SHARE + slower * (1 - _FIXED_SHARE - _SAMPLING_SHARE)
+        return full * (fixed + batched * len(self._running) / MAX_RUNNING)
 
 
 class Server:
     """A `Batcher` behind SGLang's routes."""
 
-    def __init__(self, rate: float, speed: float) -> None:
-        self._batcher, self._speed, self._began = Batcher(rate), speed, time.monotonic()
+    def __init__(self, batcher: Batcher, speed: float) -> None:
+        self._batcher, self._speed, self._began = batcher, speed, time.monotonic()
         self._pending: dict[int, asyncio.Future[bool]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._version = "default"
@@ -138,13 +151,14 @@ class Server:
         self._timer = asyncio.get_running_loop().call_later(delay, self._catch_up)
 
 
-async def main(rate: float, speed: float) -> None:
-    """Print the port, and serve until the benchmark ends."""
+async def main(rate: float, speed: float, sizes: list[int]) -> None:
+    """Print the port of a server of each size, and serve until the benchmark ends."""
     end_with_parent()
-    listener = await asyncio.start_server(Server(rate, speed).serve, "127.0.0.1", 0, backlog=4096)
-    print(listener.sockets[0].getsockname()[1], flush=True)
-    await listener.serve_forever()
+    servers = [Server(Batcher(rate, gpus), speed) for gpus in sizes]
+    listeners = [await asyncio.start_server(s.serve, "127.0.0.1", 0, backlog=4096) for s in servers]
+    print(*(listener.sockets[0].getsockname()[1] for listener in listeners), flush=True)
+    await asyncio.gather(*(listener.serve_forever() for listener in listeners))
 
 
 if __name__ == "__main__":
-    asyncio.run(main(*map(float, sys.argv[1:])))
+    asyncio.run(main(float(sys.argv[1]), float(sys.argv[2]), [*map(int, sys.argv[3:])]))

@@ -1,6 +1,7 @@
 """A local network under mainnet's constants, whose checkpoints have three tokens and no model."""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from tokenizers import models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from grail.checkpoint.publish import Parent, Snapshot, publish_checkpoint
-from grail.model.files import CONFIG_FILE, WEIGHTS_FILE
+from grail.model.files import CONFIG_FILE, WEIGHTS_FILE, weight_files
 from grail.network.local.chain import Ledger
 from grail.network.local.network import LEDGER_FILE, connect_local
 from grail.network.subnet import Subnet
@@ -23,9 +24,9 @@ from grail.trainer.run import Run
 class StandInNetwork:
     """A ledger with registered hotkeys, and a trainer that has published once."""
 
-    def __init__(self, folder: Path, run: Run, others: int) -> None:
-        """UID 0 is the trainer, and may validate."""
-        self._folder, self._run = folder, run
+    def __init__(self, folder: Path, run: Run, others: int, model: Path | None = None) -> None:
+        """UID 0 is the trainer, and may validate. It publishes `model`, if one is given."""
+        self._folder, self._run, self._model = folder, run, model
         hotkeys = [Hotkey.from_seed(n.to_bytes(32)) for n in range(1 + others)]
         self.ledger = Ledger.create(folder / LEDGER_FILE, b"bench", hotkeys[0].address)
         for uid, hotkey in enumerate(hotkeys):
@@ -43,6 +44,21 @@ class StandInNetwork:
         """Publish the next checkpoint."""
         step = self._parent.manifest.step + 1 if self._parent else 0
         folder = self._folder / f"step-{step}"
+        if self._model:
+            self._copy_model(self._model, folder)
+        else:
+            self._write_stand_in(step, folder)
+        snapshot = Snapshot(folder, self._run.policy(folder), step, None)
+        self._parent = publish_checkpoint(self.trainer, snapshot, self._parent)
+
+    def _copy_model(self, model: Path, folder: Path) -> None:
+        folder.mkdir()
+        for file in weight_files(model):
+            shutil.copyfile(file, folder / file.name)
+        for name, data in self._run.side_files(model).items():
+            (folder / name).write_bytes(data)
+
+    def _write_stand_in(self, step: int, folder: Path) -> None:
         words = Backend(models.WordLevel({"<stop>": 0, "<other>": 1, "word": 2}, "<other>"))
         words.pre_tokenizer = pre_tokenizers.Whitespace()
         template = "{% for message in messages %}{{ message.content }} {% endfor %}"
@@ -52,5 +68,3 @@ class StandInNetwork:
         tokenizer.save_pretrained(folder)
         (folder / CONFIG_FILE).write_text(json.dumps({"vocab_size": 3}))
         save_file({"step": np.array([step])}, folder / WEIGHTS_FILE)
-        snapshot = Snapshot(folder, self._run.policy(folder), step, None)
-        self._parent = publish_checkpoint(self.trainer, snapshot, self._parent)

@@ -145,23 +145,58 @@ def train(
 
 
 @app.command()
-def pipeline(
-    rate: Annotated[
-        float, Option(min=1, max=100, help="The simulated engine's rollouts a second.")
-    ] = 12.44,
-    prove_rate: Annotated[float, Option(min=1, help="The four simulated provers' together.")] = 16,
-    speed: Annotated[float, Option(min=1, max=100, help="How much faster time runs.")] = 10,
-    windows: Annotated[int, Option(min=1, max=1000)] = 4,
+def mine(
+    model: Model = None,
+    engine: EngineFlag = None,
+    groups: Annotated[int, Option(min=1, max=300, help="Groups of 16, in each turn.")] = 12,
+    completion_tokens: CompletionTokens = 64,
+    repeats: Repeats = 1,
+    device: Device = None,
     as_json: Json = False,
     config: Config = None,
 ) -> None:
-    """Run the real scheduler, signer, writer and store on a simulated engine and provers."""
+    """Mine and seal a window under revision 2, beside the same under revision 1."""
+    settings = load_settings(
+        BenchSettings, config, train_model_id=model, device=device, pipeline_backend=engine
+    )
+    from grail.bench.mine import MineBench
+    from grail.model.files import resolve_model
+    from grail.trainer.run import Run
+
+    folder = resolve_model(settings.train_model_id or DEFAULT_MODEL)
+    first, second = (
+        Run.of(BenchSettings(gen_max_tokens=completion_tokens, revision=n)) for n in (1, 2)
+    )
+    settings.cache_dir.mkdir(parents=True, exist_ok=True)  # where an attached server can read
+    with tempfile.TemporaryDirectory(prefix="bench-", dir=settings.cache_dir) as scratch:
+        bench = MineBench(Path(scratch), folder, settings, settings.activate(), groups)
+        _print(bench.measure(first, second, repeats), as_json)
+
+
+@app.command()
+def pipeline(
+    rate: Annotated[
+        float, Option(min=1, max=100, help="Rollouts a second of a server on four GPUs.")
+    ] = 12.44,
+    prove_rate: Annotated[float, Option(min=1, help="The four simulated provers' together.")] = 16,
+    speed: Annotated[
+        float | None,
+        Option(min=1, max=100, help="How much faster time runs. [default: 10, or 3 in revision 2]"),
+    ] = None,
+    windows: Annotated[int, Option(min=1, max=1000)] = 4,
+    revision: Annotated[int, Option(min=1, max=2, help="The protocol's.")] = 1,
+    as_json: Json = False,
+    config: Config = None,
+) -> None:
+    """Run the real scheduler, signer, writer and store on eight simulated GPUs."""
     safety = load_settings(BenchSettings, config).miner_safety_blocks
-    from grail.bench.pipeline import measure_pipeline
+    speed = speed or {1: 10.0, 2: 3.0}[revision]  # what two cores keep up with
+    from grail.bench.pipeline import COST_LENGTH, measure_pipeline
     from grail.bench.simulated_engine import MAX_TOKENS
     from grail.trainer.run import Run
 
-    run = Run.of(BenchSettings(gen_max_tokens=MAX_TOKENS))
+    market = {"cost_length": COST_LENGTH} if revision == 2 else {}
+    run = Run.of(BenchSettings(gen_max_tokens=MAX_TOKENS, revision=revision, **market))
     with tempfile.TemporaryDirectory(prefix="grail-bench-") as scratch:
         _print(
             measure_pipeline(Path(scratch), run, rate, prove_rate, speed, windows, safety),
@@ -171,15 +206,18 @@ def pipeline(
 
 @app.command()
 def scale(
-    miners: Annotated[int, Option(min=1, max=1024, help="Each has sealed the cap.")] = 256,
+    miners: Annotated[int, Option(min=1, max=1024, help="Each has 5,008 rollouts.")] = 256,
     tokens: Annotated[int, Option(min=1, max=8192, help="In each rollout.")] = 1000,
+    revision: Annotated[int, Option(min=1, max=2, help="The protocol's.")] = 1,
     as_json: Json = False,
 ) -> None:
     """Time a validator's work other than forward passes and grading, on a full subnet."""
+    from grail.bench.pipeline import COST_LENGTH
     from grail.bench.scale import measure_scale
     from grail.trainer.run import Run
 
-    run = Run.of(BenchSettings(gen_max_tokens=tokens))
+    market = {"cost_length": COST_LENGTH} if revision == 2 else {}
+    run = Run.of(BenchSettings(gen_max_tokens=tokens, revision=revision, **market))
     with tempfile.TemporaryDirectory(prefix="grail-bench-") as scratch:
         _print(measure_scale(Path(scratch), run, miners), as_json)
 

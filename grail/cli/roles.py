@@ -28,6 +28,7 @@ from grail.cli.options import (
     Json,
     LocalDir,
     Model,
+    RevisionFlag,
     SystemPrompt,
 )
 from grail.cli.settings import FORMER_NAMES, Settings, describe_settings, load_settings
@@ -59,7 +60,7 @@ def mine(
     engine_url: EngineUrls = None,
     cheat: Annotated[str | None, Option(hidden=True)] = None,
 ) -> None:
-    """Generate, prove and seal rollouts."""
+    """Generate and seal rollouts, with proofs if the subnet's revision has them."""
     settings = load_settings(
         Settings,
         config,
@@ -74,23 +75,30 @@ def mine(
     from grail.generate.launch import EnginePlan
     from grail.localnet.catalogue import cheat_name
     from grail.localnet.cheats import MINERS
+    from grail.miner.feedback import Feedback
     from grail.miner.miner import Miner
-    from grail.miner.prover_pool import ProverPool
+    from grail.miner.rig import Rig
     from grail.node.lifecycle import open_node
 
     kind = MINERS[cheat_name(cheat)] if cheat else Miner
     if cheat:  # cheats alter their engine's weights, which would harm a shared server's others
         settings = settings.model_copy(update={"pipeline_backend": "torch", "pipeline_url": ()})
     plan = EnginePlan.of(settings, settings)  # before any network work
-    devices = plan.prover_devices(settings.miner_proof_workers)
-    # A dry run audits beside a prover, since the engine fills its own GPU.
     with (
-        open_node(settings, "miner", dry_run, audit_device=devices[0]) as node,
-        closing(ProverPool(devices)) as provers,
-        closing(plan.open(node.state_dir)) as opened,
+        open_node(settings, "miner", dry_run, audit_device=plan.audit_device) as node,
+        closing(Rig(plan, settings, node.state_dir, audits=dry_run)) as rig,
     ):
-        safety_blocks = settings.miner_safety_blocks
-        kind(node.subnet, node.feed, opened, provers, node.events, safety_blocks).run()
+        kind(
+            node.subnet,
+            node.feed,
+            rig.engine,
+            rig.provers,
+            node.events,
+            settings.miner_safety_blocks,
+            settings.miner_max_groups,
+            rig,
+            feedback=None if dry_run else Feedback(node.subnet),
+        ).run()
 
 
 @app.command()
@@ -134,6 +142,7 @@ def train(
     device: Device = None,
     model: Model = None,
     from_window: FromWindow = None,
+    revision: RevisionFlag = None,
     env: Env = None,
     data: Data = None,
     columns: ColumnsFlag = None,
@@ -168,6 +177,7 @@ def train(
         wallet_hot=hotkey,
         device=device,
         **_origin_flags(model, from_window),
+        revision=revision,
         env_id=env,
         env_data=data,
         env_columns=columns,
@@ -261,6 +271,7 @@ def doctor(
     device: Device = None,
     model: Model = None,
     from_window: FromWindow = None,
+    revision: RevisionFlag = None,
     env: Env = None,
     data: Data = None,
     columns: ColumnsFlag = None,
@@ -279,6 +290,7 @@ def doctor(
             config,
             **flags,
             **_origin_flags(model, from_window),
+            revision=revision,
             env_id=env,
             env_data=data,
             env_columns=columns,

@@ -55,9 +55,14 @@ class EngineConfig(Config):
         (), "The GPUs that generate. One number starts a run of TP of them"
     )
     pipeline_engine_tp: int | None = setting(
-        None, "GPUs per server. More GPUs than that make several servers", ge=1, le=64
+        None,
+        "GPUs per server. Under revision 2, by default the fewest that hold the model",
+        ge=1,
+        le=64,
     )
-    pipeline_proof_gpu: _Gpus = setting((), "The GPUs that prove. By default, all the others")
+    pipeline_proof_gpu: _Gpus = setting(
+        (), "The GPUs that prove, under revision 1. By default, all the others"
+    )
     pipeline_share_gpu: bool = setting(False, "Allow a GPU to both generate and prove")
     pipeline_memory_fraction: float | None = setting(
         None, "Of a GPU, for a launched server. By default 0.88, or 0.5 if shared", gt=0, lt=1

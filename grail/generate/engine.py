@@ -28,6 +28,10 @@ class Engine(Protocol):
     noise: Noise
     needs_probe: bool  # whether another program draws the tokens, so its seeding must be tested
 
+    @property
+    def replicas(self) -> int:
+        """The copies of the model that share the work."""
+
     def load(self, folder: Path, context_length: int | None = None) -> None:
         """Use these weights from now on. Never called while a `generate` is under way.
 

@@ -1,7 +1,5 @@
 """From the settings to an open engine, and the GPUs that are left for proofs."""
 
-import logging
-import math
 import os
 import resource
 import shlex
@@ -17,6 +15,7 @@ import torch
 from grail.generate.config import EngineConfig, EngineName
 from grail.generate.endpoint import Endpoint
 from grail.generate.engine import Engine, EngineError
+from grail.generate.layout import Footprint, Gpus, Layout, servers_of, split_layout
 from grail.generate.server import ServerProcess
 from grail.generate.server_api import VLLM, Api, LaunchOptions, SGLang
 from grail.generate.server_engine import ServerEngine
@@ -29,22 +28,7 @@ from grail.runtime.process import Child
 
 _APIS: dict[str, type[Api]] = {"sglang": SGLang, "vllm": VLLM}
 _MEMORY_FRACTION, _SHARED_MEMORY_FRACTION = 0.88, 0.5
-_USUAL_PARALLELISM = 4  # divides the attention heads of nearly every model
 _IMPORT_SECONDS = 60
-
-log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Layout:
-    """Which GPUs generate and which prove, numbered among the visible ones."""
-
-    servers: tuple[tuple[int, ...], ...]  # each server's GPUs
-    provers: tuple[int, ...]
-
-    @property
-    def is_shared(self) -> bool:
-        return any(gpu in self.provers for server in self.servers for gpu in server)
 
 
 @dataclass(frozen=True)
@@ -54,71 +38,107 @@ class EnginePlan:
     config: EngineConfig
     device: DeviceConfig
     name: EngineName
-    layout: Layout | None  # None on a CPU
+    layout: Layout | None  # for a policy that has proofs. None on a CPU
 
     @classmethod
     def of(cls, config: EngineConfig, device: DeviceConfig) -> "EnginePlan":
-        """Choose the engine and lay out the GPUs. Raises `ConfigError` if that cannot work."""
+        """Choose the engine and lay out the GPUs. Raises `ConfigError` if no policy could work."""
         is_cpu, urls = device.device == "cpu", config.pipeline_url
         name = config.pipeline_backend or ("torch" if is_cpu and not urls else "sglang")
         if name == "torch" and urls:
             raise ConfigError("the torch engine has no URL: pass --engine sglang or vllm")
         plan = cls(config, device, name, None if is_cpu else _layout(config, device, name))
+        if name == "torch" and plan.layout:
+            _require_flash_attention(device, plan.layout.generating)
         if name != "torch" and not urls:
             _require_installed(name, plan._python)
         return plan
 
-    def prover_devices(self, cpu_workers: int) -> list[DeviceConfig]:
-        """Return a device for each proof worker."""
+    @property
+    def audit_device(self) -> DeviceConfig:
+        """Where a dry run audits, since a server fills its own GPUs."""
+        return self.device.on(f"cuda:{self.layout.provers[-1]}" if self.layout else "cpu")
+
+    def require_provable(self, may_share: bool = False) -> None:
+        """Raise `ConfigError` unless proofs can run where `layout` puts them."""
         if self.layout is None:
-            return [self.device.on("cpu")] * cpu_workers
-        return [self.device.on(f"cuda:{gpu}") for gpu in self.layout.provers]
+            return
+        if self.layout.shared and not (may_share or self.config.pipeline_share_gpu):
+            raise ConfigError(
+                f"GPU {min(self.layout.shared)} would both generate and prove: give each its "
+                "own, or allow it with GRAIL_PIPELINE_SHARE_GPU=true"
+            )
+        _require_flash_attention(self.device, self.layout.provers)
+
+    def without_proofs(self, model: Footprint, reserved: Gpus = ()) -> Layout:
+        """Lay the GPUs out as the smallest servers that hold a model.
+
+        `reserved` are left out if the others make a server, and are otherwise shared.
+        """
+        config, split = self.config, self.layout or Layout((), ())
+        if self.name == "torch" or not split.servers:
+            return Layout(split.servers, reserved)
+        gpus = list(range(torch.cuda.device_count()))
+        if config.pipeline_engine_gpu or self.device.device != "cuda":
+            gpus = list(dict.fromkeys([*split.generating, *config.pipeline_proof_gpu]))
+        memory = min(torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus)
+        usable = memory * (config.pipeline_memory_fraction or _MEMORY_FRACTION)
+        size = config.pipeline_engine_tp or model.server_size(len(gpus), usable)
+        others = [gpu for gpu in gpus if gpu not in reserved]
+        return Layout(servers_of(others, size) or servers_of(gpus, size), reserved)
 
     def open(self, log_folder: Path) -> Engine:
         """Return the engine, whose first `load` launches any servers."""
-        config = self.config
+        config, layout = self.config, self.layout or Layout(((),), ())
         if self.name == "torch":
-            device = f"cuda:{self.layout.servers[0][0]}" if self.layout else "cpu"
+            device = f"cuda:{layout.generating[0]}" if self.layout else "cpu"
             model = LanguageModel(self.device.on(device).activate())
             return TorchEngine(model, config.miner_batch_groups)
-        with suppress(ValueError):  # each request in flight holds a socket
-            most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        allow_many_sockets()
         kind, key = _APIS[self.name], config.pipeline_admin_key
-        servers: list[tuple[Api, ServerProcess | None]] = [
+        attached = [
             (kind(Endpoint(url, key.get_secret_value() if key else None)), None)
             for url in config.pipeline_url
         ]
-        if not servers:
-            for n, gpus in enumerate(self.layout.servers if self.layout else [()]):
-                process = ServerProcess(self._options(gpus), log_folder / f"engine-{n}.log")
-                servers.append((kind(Endpoint("")), process))
-        return ServerEngine(servers, config.pipeline_max_running)
+        own = [self.server(layout, gpus, log_folder, n) for n, gpus in enumerate(layout.servers)]
+        return ServerEngine(attached or own, config.pipeline_max_running)
 
-    @property
-    def _python(self) -> str:
-        return str(expand_home(self.config.pipeline_python or sys.executable))
-
-    def _options(self, gpus: tuple[int, ...]) -> LaunchOptions:
+    def server(
+        self, layout: Layout, gpus: Gpus, log_folder: Path, number: int
+    ) -> tuple[Api, ServerProcess]:
+        """Return one of a layout's servers, not yet started. `number` names its log."""
         names = os.environ.get("CUDA_VISIBLE_DEVICES")
-        is_shared = self.layout and self.layout.is_shared
-        usual = _SHARED_MEMORY_FRACTION if is_shared else _MEMORY_FRACTION
-        return LaunchOptions(
+        usual = _SHARED_MEMORY_FRACTION if layout.shared else _MEMORY_FRACTION
+        options = LaunchOptions(
             python=self._python,
             gpus=tuple(names.split(",")[gpu].strip() if names else str(gpu) for gpu in gpus),
             memory_fraction=self.config.pipeline_memory_fraction or usual,
             max_running=self.config.pipeline_max_running,
             arguments=tuple(shlex.split(self.config.pipeline_args)),
         )
+        process = ServerProcess(options, log_folder / f"engine-{number}.log")
+        return _APIS[self.name](Endpoint("")), process
+
+    @property
+    def _python(self) -> str:
+        return str(expand_home(self.config.pipeline_python or sys.executable))
 
 
 @contextmanager
 def open_engine(config: EngineConfig, device: DeviceConfig, log_folder: Path) -> Iterator[Engine]:
     """Open an engine that has no proof workers beside it, and close it when the block ends."""
-    plan = EnginePlan.of(config.model_copy(update={"pipeline_share_gpu": True}), device)
+    plan = EnginePlan.of(config, device)
+    plan.require_provable(may_share=True)  # the caller may score on the other GPUs
     log_folder.mkdir(parents=True, exist_ok=True)
     with closing(plan.open(log_folder)) as engine:
         yield engine
+
+
+def allow_many_sockets() -> None:
+    """Raise the limit on open files as far as it goes, since each request in flight holds one."""
+    with suppress(ValueError):
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _require_installed(name: str, python: str) -> None:
@@ -146,79 +166,13 @@ def _layout(config: EngineConfig, device: DeviceConfig, name: EngineName) -> Lay
             raise ConfigError("the torch engine runs on one GPU: name one, or use --engine sglang")
         spare = (gpu for gpu in range(torch.cuda.device_count()) if gpu not in proving)
         generating = generating or (next(spare, 0),)
-    layout = _plan_layout(
-        torch.cuda.device_count(),
-        None if config.pipeline_url else generating,
-        parallelism,
-        proving,
-        config.pipeline_share_gpu,
-    )
-    if device.dtype == "float32" or any(
-        torch.cuda.get_device_capability(gpu) < (8, 0) for gpu in layout.provers
-    ):
+    own = None if config.pipeline_url else generating
+    return split_layout(torch.cuda.device_count(), own, parallelism, proving)
+
+
+def _require_flash_attention(device: DeviceConfig, gpus: Sequence[int]) -> None:
+    if device.dtype == "float32" or any(torch.cuda.get_device_capability(n) < (8, 0) for n in gpus):
         raise ConfigError(
-            "proofs on CUDA use FlashAttention 2, which needs bfloat16 and compute capability 8.0: "
-            "unset GRAIL_DTYPE, or use a newer GPU"
+            "our forward passes on CUDA use FlashAttention 2, which needs bfloat16 and compute "
+            "capability 8.0: unset GRAIL_DTYPE, or use a newer GPU"
         )
-    return layout
-
-
-def _plan_layout(
-    visible: int,
-    generating: Sequence[int] | None,
-    parallelism: int | None,
-    proving: Sequence[int],
-    may_share: bool,
-) -> Layout:
-    """An empty list asks for the default. `generating` is None if the servers are not ours."""
-    if not visible:
-        raise ConfigError("no CUDA device is visible: check the driver, or pass --device cpu")
-    everything = range(visible)
-    servers: tuple[tuple[int, ...], ...] = ()
-    if generating is not None:
-        free = [gpu for gpu in everything if gpu not in proving] or [*everything]
-        servers = _servers(generating, parallelism, free, takes_all=bool(proving))
-    used = [gpu for server in servers for gpu in server]
-    proving = proving or [gpu for gpu in everything if gpu not in used] or used[:1]
-
-    for role, gpus in (("ENGINE", used), ("PROOF", proving)):
-        if len(set(gpus)) != len(gpus):
-            raise ConfigError(f"GRAIL_PIPELINE_{role}_GPU names a GPU twice: name each once")
-        if missing := [gpu for gpu in gpus if gpu not in everything]:
-            raise ConfigError(
-                f"GPU {missing[0]} is not among the {visible} visible: "
-                f"change GRAIL_PIPELINE_{role}_GPU or CUDA_VISIBLE_DEVICES"
-            )
-    layout = Layout(servers, tuple(proving))
-    if layout.is_shared and not may_share:
-        raise ConfigError(
-            f"GPU {min(set(used) & set(proving))} would both generate and prove: give each its "
-            "own, or allow it with GRAIL_PIPELINE_SHARE_GPU=true"
-        )
-    if idle := sorted({*everything} - {*used, *proving}):
-        log.warning("the miner does not use GPUs %s", idle)
-    return layout
-
-
-def _servers(
-    named: Sequence[int], parallelism: int | None, free: list[int], takes_all: bool
-) -> tuple[tuple[int, ...], ...]:
-    gpus = list(named)
-    if len(named) == 1 and parallelism:  # the first of a consecutive run
-        gpus = list(range(named[0], named[0] + parallelism))
-    elif not named:
-        share = len(free) if takes_all else -(-len(free) // 2)
-        parallelism = parallelism or math.gcd(_USUAL_PARALLELISM, share)
-        if parallelism > len(free):
-            raise ConfigError(
-                f"tensor parallelism of {parallelism} needs more than the {len(free)} free GPUs: "
-                "lower GRAIL_PIPELINE_ENGINE_TP"
-            )
-        gpus = free[: max(parallelism, share - share % parallelism)]
-    parallelism = parallelism or len(gpus)
-    if len(gpus) % parallelism:
-        raise ConfigError(
-            f"tensor parallelism of {parallelism} does not divide the engine's {len(gpus)} GPUs: "
-            "change GRAIL_PIPELINE_ENGINE_TP or GRAIL_PIPELINE_ENGINE_GPU"
-        )
-    return tuple(tuple(gpus[n : n + parallelism]) for n in range(0, len(gpus), parallelism))

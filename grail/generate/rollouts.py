@@ -106,6 +106,7 @@ def schedule(
     start: Callable[[_Request], Iterable[Coroutine[Any, Any, _Episode]]],
     finish: Callable[[_Request, Sequence[Awaitable[_Episode]]], Coroutine[Any, Any, _Result]],
     is_over: Callable[[], bool] = lambda: False,
+    has_room: Callable[[int], bool] = lambda _: True,
 ) -> Generator[_Result]:
     """Keep the engine full of groups, and yield their results as they finish.
 
@@ -113,8 +114,9 @@ def schedule(
     episodes, and `finish` is handed them while they still run. If an episode fails, its error is
     raised after the groups that were already generated. Once `is_over`, which is asked on the
     caller's thread, or once this iterator is closed, all that is unfinished is cancelled.
+    `has_room` is asked on the loop, with the episodes under way, and may hold the next group back.
     """
-    scheduler = _Scheduler(engine, requests, start, finish)
+    scheduler = _Scheduler(engine, requests, start, finish, has_room)
     release_cpu_workers()  # the embedded engine computes on a thread of its own
     with running(scheduler.run()) as ended:
         ended.add_done_callback(lambda _: scheduler.finished.put(None))
@@ -143,10 +145,11 @@ class _Scheduler(Generic[_Request, _Episode, _Result]):
         requests: Iterable[_Request],
         start: Callable[[_Request], Iterable[Coroutine[Any, Any, _Episode]]],
         finish: Callable[[_Request, Sequence[Awaitable[_Episode]]], Coroutine[Any, Any, _Result]],
+        has_room: Callable[[int], bool],
     ) -> None:
         self.finished: SimpleQueue[asyncio.Task[_Result] | None] = SimpleQueue()  # None ends it
         self._engine, self._requests = engine, iter(requests)
-        self._start, self._finish = start, finish
+        self._start, self._finish, self._has_room = start, finish, has_room
         self._generating: set[asyncio.Task[Any]] = set()
         self._finishing: set[asyncio.Task[_Result]] = set()
         self._error: BaseException | None = None
@@ -170,8 +173,9 @@ class _Scheduler(Generic[_Request, _Episode, _Result]):
         self._changed.notify()
 
     async def _admit(self) -> None:
-        # Every wait is inside the reservation, so no timing changes the embedded engine's batches.
         while True:
+            await self._changed.wait_for(self._may_admit)
+            # Other waits are inside the reservation, so they change no embedded engine's batches.
             async with self._engine.reserve():
                 await self._changed.wait_for(lambda: self._backlog < _BACKLOG)
                 request = await in_thread(lambda: next(self._requests, None))
@@ -185,6 +189,10 @@ class _Scheduler(Generic[_Request, _Episode, _Result]):
                 group.add_done_callback(partial(self._on_finished, episodes))
                 await asyncio.sleep(0)  # each episode makes its first call
 
+    def _may_admit(self) -> bool:
+        episodes = len(self._generating) - 1  # the other is the task that admits
+        return not episodes or self._has_room(episodes)
+
     def _generate(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         task = asyncio.create_task(work)
         self._generating.add(task)
@@ -193,6 +201,7 @@ class _Scheduler(Generic[_Request, _Episode, _Result]):
 
     def _on_generated(self, task: asyncio.Task[Any]) -> None:
         self._generating.remove(task)
+        self._changed.notify()
         if not task.cancelled() and (error := task.exception()) and not self._error:
             self._error = error
             cancel(self._generating)

@@ -16,6 +16,7 @@ from typing import Any
 
 from grail.generate.endpoint import Endpoint, UnavailableError
 from grail.generate.engine import EngineError, SamplingParams
+from grail.generate.layout import is_divisible
 from grail.generate.server_api import Api, LaunchOptions, Request, Response
 from grail.model.files import CONFIG_FILE, read_json, weight_files
 from grail.protocol.errors import GrailError, OutageError
@@ -168,7 +169,8 @@ class Server:
         self.failure: GrailError | None = None  # of the last attempt to make it ready
         self.epoch = 0  # counts repairs, so that a late report of an old fault is ignored
         self.heard = 0.0  # when it last gave tokens
-        self._api, self._process, self._changed = api, process, changed
+        self.process = process
+        self._api, self._changed = api, changed
         self._requests = CancelScope()
         self._wanted: ServedModel | None = None
         self._launched: ServedModel | None = None
@@ -218,8 +220,8 @@ class Server:
         """End the supervision, and the server too if it is ours."""
         self._closed = True
         call_soon(self._changed.notify)
-        if self._process:
-            self._process.close()
+        if self.process:
+            self.process.close()
 
     def _repair(self) -> None:
         if self._supervisor is None or self._supervisor.done():
@@ -250,10 +252,10 @@ class Server:
                 await self._changed.wait_for(lambda: self._closed or model is not self._wanted)
 
     async def _bring_up(self, model: ServedModel) -> None:
-        if self._process:
-            self._process.trim_log()
-            if not await self._can_serve(self._process, model):
-                await self._launch(self._process, model)
+        if self.process:
+            self.process.trim_log()
+            if not await self._can_serve(self.process, model):
+                await self._launch(self.process, model)
         if not await self._becomes_ready() or await self._api.version() != model.version:
             await self._api.update(model.folder, model.version)
             if (version := await self._api.version()) != model.version:
@@ -305,9 +307,9 @@ class Server:
 
 
 def _require_divisible(config: dict[str, Any], parts: int) -> None:
-    heads = config["num_attention_heads"]
-    key_heads = config.get("num_key_value_heads") or heads
-    if heads % parts or (key_heads % parts and parts % key_heads):
+    if not is_divisible(config, parts):
+        heads = config["num_attention_heads"]
+        key_heads = config.get("num_key_value_heads") or heads
         raise EngineError(
             f"tensor parallelism of {parts} does not fit a model with {heads} attention heads and "
             f"{key_heads} key heads: change GRAIL_PIPELINE_ENGINE_TP"

@@ -1,6 +1,7 @@
 """Inference servers as one `Engine`. Each completion is carried through aborts and faults."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -21,6 +22,8 @@ _FAULTS = 6  # in a row, before a completion is given up
 _PAUSE_SECONDS = 0.05
 HOPELESS_SECONDS = 900
 
+log = logging.getLogger(__name__)
+
 
 class ServerEngine:
     """Sends one request for each completion to the least busy of its servers."""
@@ -32,12 +35,36 @@ class ServerEngine:
         self.noise, self.needs_probe = servers[0][0].NAME, True
         self._changed = Notifier()
         self._servers = [Server(api, process, self._changed) for api, process in servers]
+        self._joining: list[Server] = []
         self._room = max_running * (1 + _QUEUED_SHARE)
         self._model: ServedModel | None = None
         self._route: tuple[bytes, Server] | None = None  # the last prompt, and where it went
         self._callers = CancelScope()
         self._unfinished = 0  # completions, whether in flight or between two requests
         self._watches: list[asyncio.Task[None]] = []
+
+    @property
+    def replicas(self) -> int:
+        return len(self._servers)
+
+    def is_ready(self, process: ServerProcess) -> bool:
+        """Return whether a server of ours is up."""
+        return any(s.process is process and s.is_ready for s in self._servers + self._joining)
+
+    def use(self, servers: Sequence[tuple[Api, ServerProcess]]) -> None:
+        """Stop the servers that are not among these. The next `load` starts the new ones.
+
+        If others go on meanwhile, a new one gets work only from the first `load` that finds it
+        ready: a group that starts late on a slow server would leave a gap before all that follow.
+        """
+        wanted, old = [process for _, process in servers], self._servers + self._joining
+        for server in old:
+            if server.process not in wanted:
+                server.close()
+        known = [server.process for server in old]
+        new = [Server(api, each, self._changed) for api, each in servers if each not in known]
+        self._servers = [server for server in self._servers if server.process in wanted]
+        self._joining = [server for server in self._joining if server.process in wanted] + new
 
     def load(self, folder: Path, context_length: int | None = None) -> None:
         """At first all servers must work. Later, one is enough while the others are repaired."""
@@ -76,12 +103,13 @@ class ServerEngine:
         yield
 
     def close(self) -> None:
-        for server in self._servers:
+        for server in self._servers + self._joining:
             server.close()
 
     async def _load(self, model: ServedModel) -> None:
+        self._join()
         servers, is_first = self._servers, self._model is None
-        for server in servers:
+        for server in servers + self._joining:
             server.want(model)
         await self._changed.wait_for(
             lambda: (
@@ -95,6 +123,15 @@ class ServerEngine:
         if len(failures) == len(servers):
             raise failures[0]
         self._model = model
+
+    def _join(self) -> None:
+        self._servers += [server for server in self._joining if server.is_ready]
+        self._joining = [server for server in self._joining if not server.is_ready]
+        if not any(server.is_ready for server in self._servers):
+            self._servers, self._joining = self._servers + self._joining, []
+        for server in self._joining:
+            if server.failure:
+                log.warning("a new server is not in use: %s", server.failure)
 
     def _loaded(self) -> ServedModel:
         if self._model is None:

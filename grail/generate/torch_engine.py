@@ -37,6 +37,7 @@ class TorchEngine:
     """
 
     needs_probe = False
+    replicas = 1
 
     def __init__(self, model: LanguageModel, batch_groups: int, noise: Noise = "sglang") -> None:
         self.noise = noise

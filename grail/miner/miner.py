@@ -1,4 +1,4 @@
-"""The miner's loop: each window, generate, grade, prove, upload and seal."""
+"""The miner's loop: each window, generate, prove what the policy asks, upload and seal."""
 
 import asyncio
 import logging
@@ -16,11 +16,16 @@ from grail.checkpoint.feed import Checkpoint, CheckpointFeed
 from grail.envs.task import Task
 from grail.generate.engine import Engine, EngineError
 from grail.generate.rollouts import GroupRequest, claim_rewards, play, schedule
+from grail.miner.feedback import Feedback, Sealed
 from grail.miner.pace import ChainClock, Pace
 from grail.miner.probe import probe
-from grail.miner.prover import ProofJob, with_evidence
+from grail.miner.prover import ProofJob, ProofResult, run_job, with_evidence
 from grail.miner.prover_pool import ProofBatcher, ProverPool, WorkerError
+from grail.miner.rig import Rig
+from grail.model.device import DeviceConfig
+from grail.model.language_model import LanguageModel
 from grail.network.subnet import Subnet
+from grail.proof import proof_for
 from grail.protocol.commitment import SealKind
 from grail.protocol.episode import Episode, Group
 from grail.protocol.errors import ConfigError, GrailError, OutageError, SetUpError
@@ -55,6 +60,9 @@ class Miner:
     provers: ProverPool
     events: Events
     safety_blocks: int  # kept free before the deadline, for the last upload and the seal
+    max_groups: int | None = None  # in a window
+    rig: Rig | None = None  # that of `engine` and `provers`, if they are to follow the policy
+    feedback: Feedback | None = None
 
     def __post_init__(self) -> None:
         self.pace = Pace(ChainClock(self.subnet.chain, self.subnet.chain.block_seconds))
@@ -80,6 +88,7 @@ class Miner:
     def mine(self, window: int, overlap: bool = False) -> None:
         """Mine and seal one window. With `overlap`, the seal may still be under way afterwards."""
         now_working_on(window)
+        self._poll_reports()
         try:
             context = self.subnet.retry_until(
                 partial(self.prepare, window), self._stop_block(window)
@@ -144,14 +153,16 @@ class Miner:
         return context.assignment(self.subnet.hotkey.address, self.engine.noise)
 
     def groups(self, context: WindowContext) -> Generator[Group]:
-        """Yield graded, proved and unsigned groups, until the cap or the deadline."""
-        self.pace.begin(self._stop_block(context.window) + (self.safety_blocks > _SEAL_BLOCKS))
+        """Yield finished and unsigned groups, until the limit or the deadline."""
+        cut_block = self._stop_block(context.window) + (self.safety_blocks > _SEAL_BLOCKS)
+        self.pace.begin(cut_block, self.engine.replicas, context.policy.sampling.max_tokens)
         groups = schedule(
             self.engine,
             self.requests(context),
             lambda request: [self.play(context, request, seed) for seed in request.seeds],
             partial(self.finish, context),
             self.pace.is_over,
+            self.pace.has_room,
         )
         with closing(groups):
             for group in groups:
@@ -159,10 +170,15 @@ class Miner:
                 yield group
         self.pace.end()
 
+    def group_limit(self, context: WindowContext) -> int:
+        """Return the most groups that we make in a window."""
+        cap = context.constants.group_cap
+        return min(self.max_groups or cap, cap)
+
     def requests(self, context: WindowContext) -> Iterator[GroupRequest]:
         """Yield our groups in order, for as long as they can finish in time."""
         assignment, constants = self.assignment(context), context.constants
-        for number in takewhile(self.pace.admit, range(constants.group_cap)):
+        for number in takewhile(self.pace.admit, range(self.group_limit(context))):
             yield GroupRequest.assigned(context.task, assignment, number, constants.group_size)
 
     async def play(self, context: WindowContext, request: GroupRequest, seed: int) -> Episode:
@@ -172,7 +188,7 @@ class Miner:
     async def finish(
         self, context: WindowContext, request: GroupRequest, playing: Sequence[Awaitable[Episode]]
     ) -> Group:
-        """Prove a group's episodes as they end, and grade it while the workers prove the last."""
+        """Gather a group. If it has claims, prove its episodes as they end, and grade it."""
         number, proof = request.number, context.proof
         if not proof.has_claims:
             return Group(number, tuple(await asyncio.gather(*playing)))
@@ -220,11 +236,13 @@ class Miner:
         except OutageError as error:
             log.error("window %d is not sealed, and earns nothing: %s", window, error)
             return
+        if self.feedback:
+            self.feedback.expect(Sealed(window, context.revision, context.policy))
         self.events.emit(
             "sealed",
             window=window,
             block=block,
-            rollouts=seal.groups * self.subnet.constants.group_size,
+            rollouts=seal.groups * context.constants.group_size,
             spare_blocks=deadline - block,
             bytes=writer.size,
         )
@@ -249,6 +267,7 @@ class Miner:
                 try:
                     if chain.finalized() >= window + self.subnet.constants.checkpoint_offset:
                         self.feed.for_window(window)
+                        self._poll_reports()  # the last window's audit is usually done by now
                         return
                 except GrailError as error:
                     log.info("the checkpoint of window %d is not staged yet: %s", window, error)
@@ -262,14 +281,19 @@ class Miner:
 
     def _load(self, checkpoint: Checkpoint, task: Task) -> None:
         """A new run is tried out first. If none has ever worked, the fault is the operator's."""
-        loads = self.provers.load(checkpoint.folder)
+        folder, policy = checkpoint.folder, task.policy
+        proves = proof_for(policy, None).has_claims
         try:
-            self.engine.load(checkpoint.folder, task.policy.context_length)
+            if self.rig:
+                group_size = checkpoint.revision.constants_for(policy).group_size
+                self.rig.arrange(folder, policy.context_length, group_size, proves)
+            loads = self.provers.load(folder) if proves else []
+            self.engine.load(folder, policy.context_length)
             if self._proven != task.policy.run_id:
                 for load in loads:
                     load.result()
                 if self.engine.needs_probe:
-                    probe(self.engine, self.provers, task, checkpoint.folder)
+                    probe(self.engine, self._prove if proves else _replay_on_cpu, task, folder)
         except (ConfigError, WorkerError) as error:
             if self._proven is None:
                 raise SetUpError(f"the pipeline cannot start: {error}") from None
@@ -278,5 +302,17 @@ class Miner:
             raise
         self._proven, self._lost = task.policy.run_id, 0
 
+    def _prove(self, job: ProofJob) -> list[ProofResult]:
+        return self.provers.submit(job).result()
+
+    def _poll_reports(self) -> None:
+        if self.feedback:
+            self.feedback.poll()
+
     def _stop_block(self, window: int) -> int:
         return window + self.subnet.constants.seal_offset - self.safety_blocks
+
+
+def _replay_on_cpu(job: ProofJob) -> list[ProofResult]:
+    """Score the probe where servers fill every GPU. The weights are only mapped, and let go."""
+    return run_job(LanguageModel(DeviceConfig(device="cpu")), job)

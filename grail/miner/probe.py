@@ -1,5 +1,6 @@
 """Shows that a server's tokens replay under our draw, and names the cause if they do not."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -7,8 +8,7 @@ import numpy as np
 from grail.envs.task import Task
 from grail.generate.engine import Engine, EngineError, SamplingParams
 from grail.generate.rollouts import generate_tokens
-from grail.miner.prover import ProofJob
-from grail.miner.prover_pool import ProverPool
+from grail.miner.prover import ProofJob, ProofResult
 from grail.proof.v6 import ProofV6
 from grail.protocol.episode import Call, Noise, Tokens
 from grail.protocol.hashing import tagged_int
@@ -18,13 +18,16 @@ from grail.protocol.seeds import Assignment
 # Hot, so that the noise decides most tokens even for a model that is sure of itself.
 _SAMPLING = Sampling(max_tokens=16, temperature=1.5, top_p=1, top_k=0, repetition_penalty=1)
 _SEEDS = [tagged_int("probe", n) for n in range(8)]
+_PROMPT_TOKENS = 128  # the replay may be on a CPU
 _CLEAR_MISS = 0.25  # a margin that drift seldom reaches
 _MOST_MISSES = 0.1
 
 
-def probe(engine: Engine, provers: ProverPool, task: Task, folder: Path) -> None:
+def probe(
+    engine: Engine, replay: Callable[[ProofJob], list[ProofResult]], task: Task, folder: Path
+) -> None:
     """Raise `EngineError` unless a few of the engine's completions are the seeded draw."""
-    prompt = task.prompt(lambda attempt: attempt, "train").tokens
+    prompt = task.prompt(lambda attempt: attempt, "train").tokens[-_PROMPT_TOKENS:]
     length = min(_SAMPLING.max_tokens, task.policy.sampling.max_tokens)
     sampling = _SAMPLING.model_copy(update={"max_tokens": length})
     params = SamplingParams(sampling, task.tokenizer.stop_ids)
@@ -36,7 +39,7 @@ def probe(engine: Engine, provers: ProverPool, task: Task, folder: Path) -> None
     def misses(completions: list[Tokens], noise: Noise) -> float:
         calls = [Call(prompt, *drawn) for drawn in zip(completions, _SEEDS, strict=True)]
         job = ProofJob(folder, proof, calls, Assignment("probe", 0, b"", "", noise))
-        margins = [p.margins for p in provers.submit(job).result() if p.margins is not None]
+        margins = [p.margins for p in replay(job) if p.margins is not None]
         return float(np.mean(np.concatenate(margins) > _CLEAR_MISS))
 
     completions = generate()

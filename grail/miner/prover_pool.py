@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from multiprocessing import Pipe
 from pathlib import Path
 from threading import Condition, Lock
@@ -110,12 +111,12 @@ class ProverPool:
         self, devices: Sequence[DeviceConfig], start: Callable[[DeviceConfig], Prover] = ProofWorker
     ) -> None:
         self._changed = Condition()
-        self._closed = False
+        self._start = start
         self._jobs: list[_Queued] = []
-        self._workers = [start(device) for device in devices]
-        self._loads: list[list[_Queued]] = [[] for _ in devices]
-        for worker, loads in zip(self._workers, self._loads, strict=True):
-            in_background(partial(self._serve, worker, loads))
+        self._devices: Sequence[DeviceConfig] = ()
+        self._workers: list[Prover] = []
+        self._loads: list[list[_Queued]] = []
+        self.use(devices)
 
     @property
     def pids(self) -> list[int]:
@@ -129,14 +130,25 @@ class ProverPool:
         """Queue a job by its group's number. Cancelling the future withdraws it."""
         return self._put(self._jobs, group, job)
 
+    def use(self, devices: Sequence[DeviceConfig]) -> None:
+        """Have a worker on each of these devices from now on, and no other."""
+        if list(devices) == list(self._devices):
+            return
+        self.close()
+        self._devices, self._loads = devices, [[] for _ in devices]
+        self._workers = workers = [self._start(device) for device in devices]
+        for worker, loads in zip(workers, self._loads, strict=True):
+            in_background(partial(self._serve, workers, worker, loads))
+
     def close(self) -> None:
         """Cancel the jobs that wait, and stop the workers."""
         with self._changed:
-            self._closed = True
+            workers, queues = self._workers, [self._jobs, *self._loads]
+            self._devices, self._workers, self._jobs, self._loads = (), [], [], []
             self._changed.notify_all()
-            for _, _, future in self._jobs:
-                future.cancel()
-        for worker in self._workers:
+        for _, _, future in chain(*queues):
+            future.cancel()
+        for worker in workers:
             worker.close()
 
     def _put(
@@ -149,11 +161,11 @@ class ProverPool:
             self._changed.notify_all()
         return future
 
-    def _serve(self, worker: Prover, loads: list[_Queued]) -> None:
+    def _serve(self, team: list[Prover], worker: Prover, loads: list[_Queued]) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._closed or loads or self._jobs)
-                if self._closed:
+                self._changed.wait_for(lambda: team is not self._workers or loads or self._jobs)
+                if team is not self._workers:
                     return
                 _, job, future = (loads or self._jobs).pop(0)
             settle(partial(worker.run, job), future)

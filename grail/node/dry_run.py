@@ -3,6 +3,7 @@
 import secrets
 from collections import Counter
 from collections.abc import Mapping
+from statistics import fmean
 
 from grail.checkpoint.feed import CheckpointFeed
 from grail.model.device import DeviceConfig
@@ -12,6 +13,7 @@ from grail.protocol.commitment import Commitment
 from grail.protocol.revision import Tally
 from grail.protocol.verdict import Outcome
 from grail.reports import MinerAudit
+from grail.submissions.reader import Submission
 from grail.telemetry.logs import printable
 from grail.validator.audit import Audit
 from grail.verifier import Verifier
@@ -42,19 +44,26 @@ class SelfAudit:
             subnet, context, {subnet.hotkey.address: record}, [verifier], challenge
         ).run()
         failure = context.find_failure(audit.verdicts, Tally())
-        weight = self._expected_weight(context, 0 if failure else audit.credit or 0)
+        work = Submission.open(subnet.store, subnet.hotkey.address, record, context).work
+        weight = self._expected_weight(
+            context, 0 if failure else audit.credit or 0, fmean(work or [0])
+        )
         verdict = f"; validators would FAIL this miner: {failure}" if failure else ""
         line = f"window {context.window}: {_summary(audit)}; expected weight {weight:.4g}{verdict}"
         print(printable(line), flush=True)
 
-    def _expected_weight(self, context: WindowContext, credit: float) -> float:
-        """Assume that all windows go like this one, and the others' last seals are paid in full."""
+    def _expected_weight(self, context: WindowContext, credit: float, group_work: float) -> float:
+        """Assume that all windows go like this one, and the others' last seals are paid in full.
+
+        A seal counts only groups, so theirs are taken to be as much work as ours.
+        """
         subnet, constants, hotkey = self._subnet, context.constants, self._subnet.hotkey.address
         sealed = subnet.sealed_miners(context.window - constants.window_blocks)
-        credits = {h: float(r.sealed_groups * constants.group_size) for h, r in sealed.items()}
+        credits = {h: record.sealed_groups * group_work for h, record in sealed.items()}
+        pay = context.revision.window_pay(credits | {hotkey: credit}, context.policy)
         graph = subnet.chain.metagraph(subnet.chain.finalized())
         owner = graph.owner_hotkey if graph.owner_hotkey in graph.neurons else None
-        return context.revision.weights(credits | {hotkey: credit}, owner)[hotkey]
+        return context.revision.weights({h: each or 0 for h, each in pay.items()}, owner)[hotkey]
 
 
 def _summary(audit: MinerAudit) -> str:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal, cast
 
 from grail.checkpoint.feed import NoCheckpointError
 from grail.checkpoint.weights import Weights
-from grail.envs.registry import require_gradable
+from grail.envs.registry import require_runnable
 from grail.envs.sandbox import require_sandbox
 from grail.generate.config import EngineConfig
 from grail.model.device import DeviceConfig, require_devices
@@ -158,7 +158,12 @@ class Doctor:
         plan = EnginePlan.of(self.engine, self.node)
         if plan.layout is None:
             return f"{plan.name} on the CPU"
-        return f"{plan.name} on GPUs {plan.layout.servers}, proofs on {plan.layout.provers}"
+        try:
+            plan.require_provable()
+        except ConfigError as error:
+            return f"{_WARNING}{plan.name} can mine revision 2 only. Under revision 1, {error}"
+        layout = plan.layout
+        return f"{plan.name} on GPUs {layout.servers}, proofs on {layout.provers} under revision 1"
 
     def _model(self) -> str:
         """Open the model and its task as the trainer would, but on the CPU."""
@@ -244,7 +249,12 @@ class Doctor:
         return connect.read_credentials(self.node).account
 
     def _sandbox(self) -> str:
-        require_sandbox()
+        try:
+            require_sandbox()
+        except GrailError as error:
+            if self.role == "trainer" or self.run.revision == 1:
+                raise
+            return f"{_WARNING}under revision 2 few tasks need it here, as `checkpoint` tells: {error}"
         return "it can run generated code"
 
     def _beacon(self) -> str:
@@ -273,7 +283,7 @@ class Doctor:
                 "match GRAIL_PRESET and --no-drand to the trainer's"
             )
         for env in manifest.policy.envs:
-            require_gradable(env)
+            require_runnable(env, grades=self.role == "trainer" or not manifest.policy.market)
         self._has_checkpoint = True
         self._checkpoint_bytes = max(self._checkpoint_bytes, manifest.size)
         envs = ", ".join(env.id for env in manifest.policy.envs)

@@ -47,8 +47,18 @@ def test_the_simulated_engine_has_its_stated_rate_and_a_long_tail():
     assert 0.01 < sum(length_of(seed) == MAX_TOKENS for seed in seeds) / len(seeds) < 0.02
 
 
-def test_the_pipeline_seals_simulated_windows():
-    figures = bench("pipeline", "--rate", 2, "--speed", 100, "--windows", 1)
+def test_the_miner_is_measured_under_both_revisions(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("GRAIL_CACHE_DIR", str(tmp_path))
+    figures = bench("mine", "--model", tiny, "--groups", 1, "--completion-tokens", 4)
+    ours, baseline = figures["tokens_per_second"], figures["baseline_tokens_per_second"]
+    assert ours > 0 and figures["ratio"] == pytest.approx(ours / baseline)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("revision", "servers"), [(1, 1), (2, 8)])
+def test_the_pipeline_seals_simulated_windows(revision, servers):
+    figures = bench("pipeline", "--rate", 2, "--speed", 100, "--windows", 1, "--revision", revision)
+    assert figures["servers"] == servers
     assert figures["rollouts_per_window"] == int(figures["credited"])
     assert figures["baseline_rollouts_per_window"] > 300
 
