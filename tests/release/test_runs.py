@@ -96,6 +96,7 @@ def outputs(released, run, quiz, tmp_path_factory):
         "report": ["report", run, "-o", "report.html"],
     }
     jobs = {name: {"arguments": arguments} for name, arguments in commands.items()}
+    jobs["export"]["settings"] = {"GRAIL_DTYPE": quiz["GRAIL_DTYPE"]}
     wallet = {"BT_WALLET_PATH": str(run / "wallets"), "BT_WALLET_COLD": "localnet"}
     node = quiz | wallet | {"BT_WALLET_HOT": "validator", "GRAIL_LOCAL_DIR": str(run)}
     for name, arguments in MEASURING.items():
@@ -220,7 +221,7 @@ def test_the_resumed_network_goes_on_with_the_same_run(run, resumed):
     assert (honest["accepted"], honest["rejected"]) == (32 * MORE_WINDOWS, 0)
     assert honest["weight"] > 0 and cheat["weight"] == 0
     manifests = documents(resumed, "checkpoints/*/manifest.json")
-    first, *later = (manifest["policy"] for manifest in manifests)
+    first, *later = sorted((m["policy"] for m in manifests), key=lambda p: p["envs"][0]["version"])
     corrected = first | {"envs": [first["envs"][0] | {"version": 2}]}
     assert later == [first] * WINDOWS + [corrected] * (MORE_WINDOWS - WINDOWS + 1)
 
