@@ -327,14 +327,20 @@ def _measure(
                 evidence = prove(miner, proof, group.calls, assignment)
                 proved = with_evidence(claim_rewards(mined, request.prompt, group), evidence)
                 group = sign_group(hotkey, proof, assignment, proved)
-            yield group, list(_verify(Verifier(auditor, proof, limited), assignment, group))
+            # Uneven passes, unlike the miner's. Brief rollouts take one: their prompt is the cost.
+            slots = range(batch.size)
+            passes = (
+                [slots[:1], slots[1:5], slots[5:]] if scenario.long_rollouts is None else [slots]
+            )
+            yield group, list(_verify(Verifier(auditor, proof, limited), assignment, group, passes))
 
 
-def _verify(verifier: Verifier, assignment: Assignment, group: Group) -> Iterator[Measurement]:
-    challenge, slots = tagged_hash("calibration", assignment.randomness), range(len(group.episodes))
-    # Uneven batches, as an audit never has the miner's.
-    for batch in filter(None, (slots[:1], slots[1:5], slots[5:])):
-        for result in verifier.verify(assignment, group, batch, challenge):
+def _verify(
+    verifier: Verifier, assignment: Assignment, group: Group, passes: Iterable[range]
+) -> Iterator[Measurement]:
+    challenge = tagged_hash("calibration", assignment.randomness)
+    for slots in filter(None, passes):
+        for result in verifier.verify(assignment, group, slots, challenge):
             verdict, scores = result.verdict, result.scores
             if scores is None or scores.margins is None:
                 raise ProtocolViolationError(f"our own rollout failed {verdict.breaches[0]}")
