@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 
 from grail.protocol.episode import Call, Floats, Group
 
-_CAPACITY = 4096  # groups
+CAPACITY = 4096  # groups
 
 
 @dataclass(eq=False)
@@ -44,7 +44,7 @@ class ReplayBuffer:
         """Add the groups that it does not hold yet. Over its capacity, the oldest go."""
         known = {entry.key for entry in self.entries}
         self.entries += {entry.key: entry for entry in groups if entry.key not in known}.values()
-        del self.entries[:-_CAPACITY]
+        del self.entries[:-CAPACITY]
 
     def drop_miners(self, hotkeys: Collection[str]) -> None:
         """Drop these miners' groups."""

@@ -29,7 +29,12 @@ class TrainConfig(Config):
     trainer_schedule: Annotated[Schedule, AnyCase] = setting("constant", "Or `cosine`, to a tenth")
     trainer_total_steps: int = setting(100, "The step at which `cosine` ends", ge=1)
     trainer_max_grad_norm: float = setting(0.5, "Gradients are clipped to this norm", gt=0)
-    trainer_groups_per_step: int = setting(8, "The most groups in a step", ge=1, le=4096)
+    trainer_groups_per_step: int = setting(
+        8,
+        "The most groups in a step. Unset under revision 2, [as time allows](trainer.md#the-batch)",
+        ge=1,
+        le=4096,
+    )
     trainer_steps_per_window: int = setting(1, "The most steps that a window gives", ge=1, le=256)
     trainer_max_staleness: int | None = setting(
         None, "In steps. By default, four times those between two checkpoints", ge=0

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -22,6 +22,8 @@ from grail.runtime.threads import every
 
 _PING_SECONDS = 60
 _LAST_SECONDS = 20  # for rank 0 to end by itself, once another has
+
+_Object = TypeVar("_Object")
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +64,13 @@ class World:
         dist.all_gather(parts, tensor)
         return parts
 
+    def all_gather_objects(self, own: _Object) -> list[_Object]:
+        """Return every rank's object."""
+        parts = [own] * self.size
+        if self.size > 1:
+            dist.all_gather_object(parts, own)
+        return parts
+
 
 def local(tensor: Tensor) -> Tensor:
     """Return the part of a tensor that this rank holds, sharing its memory."""
@@ -76,6 +85,7 @@ class WorkerGroup:
         self.device = device  # this rank's
         self.world = World()  # until it has joined the others
         self.failure: str | None = None
+        self.is_busy = False  # with a command, for which another thread's would have to wait
         self._lock = threading.RLock()
 
     @contextmanager
@@ -84,6 +94,7 @@ class WorkerGroup:
         with self._lock:
             if self.failure:
                 raise RankError(self.failure)
+            was_busy, self.is_busy = self.is_busy, self.is_busy or bool(command)
             try:
                 if self.world.size > 1 and self.world.rank == 0:
                     _broadcast(command)
@@ -98,6 +109,8 @@ class WorkerGroup:
                 if isinstance(error, RuntimeError):
                     raise RankError(self.failure) from error
                 raise
+            finally:
+                self.is_busy = was_busy
 
     def commands(self) -> Iterator[tuple[Any, ...]]:
         """On another rank, yield rank 0's commands until it stops leading."""
@@ -113,7 +126,7 @@ class WorkerGroup:
                 yield
         finally:
             with suppress(RankError), self.together("close"):
-                pass
+                self.world = World()  # a thread that still verifies is alone from now on
 
     def abort(self, why: str) -> None:
         """End this process, from any thread. A collective that hangs would never see a signal."""

@@ -1,6 +1,7 @@
 """The training loop's state and steps, whether miners or a local engine supply its groups."""
 
 import logging
+import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from statistics import fmean
@@ -37,9 +38,11 @@ class Trainer:
         events: Events,
     ) -> None:
         self.config, self.limits, self.events = TrainConfig.of(config), limits, events
-        self.device, self._workers, self._saves = workers.device, workers, folder / "state"
+        self.device, self.workers, self._saves = workers.device, workers, folder / "state"
         self._found: tuple[Path, Progress] | None = None  # since checking it reads it all
         self._whole_save: Path | None = None
+        self._window_groups: int | None = None  # in place of the config's, for the due steps
+        self.stepping_seconds = 0.0  # in all, without saves
 
     @property
     def synced_step(self) -> int:
@@ -58,11 +61,11 @@ class Trainer:
         with self.limits.holding("start"):
             if hasattr(self, "learner"):
                 del self.learner  # a device may not have room for two
-            self.learner = Learner(self._workers, self.config, source, reference)
+            self.learner = Learner(self.workers, self.config, source, reference)
             self.progress = Progress(
                 run_id=run_id,
                 strategy=self.config.strategy,
-                ranks=self._workers.world.size,
+                ranks=self.workers.world.size,
                 steps=steps,
                 window=window,
                 kl_coef=self.config.trainer_kl_coef,
@@ -100,8 +103,14 @@ class Trainer:
             "resuming after step %d, with %s of step %d", self.progress.steps, folder, saved.steps
         )
 
-    def add_groups(self, window: int, groups: Iterable[BufferedGroup]) -> None:
-        """Buffer those of a window's groups that are useful, and make its steps due."""
+    def add_groups(
+        self, window: int, groups: Iterable[BufferedGroup], size: int | None = None
+    ) -> None:
+        """Buffer those of a window's groups that are useful, and make its steps due.
+
+        Together they take up to `size` groups, by default the config's.
+        """
+        self._window_groups = size
         estimator, progress = self.config.adv_estimator, self.progress
         with self.limits.holding("add"):
             progress.buffer.add(g for g in groups if is_useful(estimator, g.group.rewards))
@@ -111,8 +120,10 @@ class Trainer:
         """Step, and save at intervals, until none is due. Raises `Stop` at a limit."""
         while self.progress.due:
             self.limits.check(self.progress.steps)
+            started = time.monotonic()
             with self.limits.holding("step"):
                 applied = self._step()
+            self.stepping_seconds += time.monotonic() - started
             every = self.config.trainer_save_steps
             if applied and every and self.progress.steps % every == 0:
                 try:
@@ -131,8 +142,8 @@ class Trainer:
 
     def stop(self, why: Stop) -> None:
         """Make the last save, and report the stop. If a rank has failed, raise that instead."""
-        if self._workers.failure:
-            raise RankError(self._workers.failure)
+        if self.workers.failure:
+            raise RankError(self.workers.failure)
         folder = str(self.save()) if self.config.trainer_save_steps else None
         self.events.emit("stopped", step=self.progress.steps, saved=folder, why=str(why))
 
@@ -145,8 +156,9 @@ class Trainer:
 
     def _step(self) -> bool:
         config, progress = self.config, self.progress
+        size = self._window_groups or config.groups_per_window
         batch = progress.buffer.take(
-            config.trainer_groups_per_step,
+            -(-size // config.trainer_steps_per_window),
             progress.steps,
             config.max_staleness,
             config.trainer_max_uses,

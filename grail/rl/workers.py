@@ -17,9 +17,11 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from grail.model.device import DeviceConfig
+from grail.model.language_model import LanguageModel
 from grail.protocol.errors import ConfigError, OutageError
 from grail.rl.distributed import WorkerGroup, World
 from grail.rl.learner import Learner
+from grail.rl.scorer import Scorer
 from grail.runtime import signals
 from grail.runtime.process import Child, end_with_parent, python_module
 from grail.runtime.threads import in_background
@@ -39,15 +41,17 @@ def is_follower() -> bool:
 
 
 def follow(device: DeviceConfig, address: str = "env://") -> None:
-    """Be another rank than 0, and repeat its calls of the learner. It decides when to stop."""
+    """Be another rank than 0, and repeat its calls of learner and scorer until it stops."""
     with _joined(device.activate(), address) as workers:
         signals.ignore(*signals.STOP_SIGNALS)
-        learner = None
+        learner, scorer = None, Scorer(workers, LanguageModel(workers.device))
         for name, args, kwargs in workers.commands():
             with suppress(OutageError):  # rank 0 has it too, and acts on it
                 if name == Learner.__name__:
                     learner = None  # a device may not have room for two
                     learner = Learner(workers, *args, **kwargs)
+                elif name == Scorer.__name__:
+                    scorer.score(*args, **kwargs)
                 else:
                     getattr(learner, name)(*args, **kwargs)
 

@@ -5,24 +5,33 @@ from typing import Any
 
 from grail.protocol.policy import Market
 from grail.protocol.revision.two import total_work
+from grail.rl.config import TrainConfig
 from grail.trainer.config import PolicyConfig
 
 # What a GPU multiplies in the time that it takes to read one byte of keys and values.
 _FLOPS_PER_BYTE = 140
 
 
-def market_of(config: PolicyConfig, model: Mapping[str, Any], groups_per_window: int) -> Market:
-    """Return the market for a model with this `config.json`, and a trainer of this appetite."""
+def market_of(config: PolicyConfig, model: Mapping[str, Any]) -> Market:
+    """Return the market for a model with this `config.json`.
+
+    Unless the owner has set it, the demand is a default batch's, until an `Appetite` knows better.
+    """
     cost_length = config.cost_length or default_cost_length(model)
-    typical = [(0, -(-config.gen_max_tokens // 2))] * config.group_size
+    typical = typical_group_work(config.group_size, config.gen_max_tokens, cost_length)
     return Market(
         burn=config.burn,
-        demand=config.demand or groups_per_window * total_work(typical, cost_length),
+        demand=config.demand or TrainConfig().groups_per_window * typical,
         group_size=config.group_size,
         cost_length=cost_length,
         audit_tokens=config.audit_tokens,
         outlier_rate=config.tolerance_outlier_rate,
     )
+
+
+def typical_group_work(group_size: int, max_tokens: int, cost_length: int) -> int:
+    """Return a first guess at a group's work: completions of half the longest."""
+    return total_work([(0, -(-max_tokens // 2))] * group_size, cost_length)
 
 
 def default_cost_length(model: Mapping[str, Any]) -> int:

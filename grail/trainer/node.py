@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -21,10 +22,12 @@ from grail.rl.trainer import Trainer
 from grail.rl.workers import open_workers
 from grail.telemetry.events import Events
 from grail.telemetry.logs import now_working_on
+from grail.trainer.appetite import Appetite
 from grail.trainer.collector import Collected, Collector
 from grail.trainer.policy_changes import log_changes
 from grail.trainer.publisher import Publisher
 from grail.trainer.recovery import Recovery, kept_copy
+from grail.trainer.resting import RestingRows
 from grail.trainer.run import Run
 
 _POLL_SECONDS = 1
@@ -63,14 +66,22 @@ def run_trainer(
 class TrainerNode:
     """Feeds a trainer each window's verified groups, and publishes its weights."""
 
+    # From `_load` on:
+    _policy: Policy
+    _side_files: dict[str, bytes]
+    _resting: RestingRows
+    _rested: dict[str, bytes]  # its files, as last offered
+
     def __init__(
         self, subnet: Subnet, feed: CheckpointFeed, run: Run, trainer: Trainer, state_dir: Path
     ) -> None:
-        self._subnet, self._feed, self._run, self.trainer = subnet, feed, run, trainer
+        self._subnet, self._feed, self.trainer = subnet, feed, trainer
+        self._run = replace(run, private_folder=state_dir / "private")
         self._state_dir, self._outgoing = state_dir, state_dir / "outgoing"
         self.publisher = Publisher(subnet, feed, self._outgoing, run.config, trainer.events)
+        self._appetite = Appetite(trainer.config, subnet.constants)
         self._start(may_resume=True)
-        self._collector = Collector(subnet, feed, self._run, trainer)
+        self._collector = Collector(subnet, feed, self._run, trainer, self._appetite)
 
     def run(self) -> None:
         """Train on window after window, until a limit or a signal."""
@@ -82,6 +93,7 @@ class TrainerNode:
         constants, chain, trainer = self._subnet.constants, self._subnet.chain, self.trainer
         sealed = window + constants.seal_offset
         self.await_publisher(until=sealed)  # with nothing to train on yet, that is our work
+        self._await(self._collector.finishes_within, until=sealed)
         chain.wait_for(sealed)
         while not self._collector.ends_within(_POLL_SECONDS):
             chain.head()  # which tells the supervisor that we are alive
@@ -100,21 +112,34 @@ class TrainerNode:
             trainer.progress.announced = link.digest
         if overlap:
             self._collector.prefetch(self._freshest(window + constants.window_blocks))
+        for result in collected.results:
+            self._resting.record(result)
         trainer.progress.buffer.drop_miners(collected.failed)
-        trainer.add_groups(window, collected.groups)
+        trainer.add_groups(window, collected.groups, collected.size)
+        stepped = trainer.stepping_seconds
         trainer.take_due_steps()
+        if collected.policy and collected.size:
+            seconds = collected.verifying_seconds + trainer.stepping_seconds - stepped
+            is_full = len(collected.groups) >= collected.size
+            self._appetite.record(collected.policy, collected.works, is_full, seconds)
+            self._follow_appetite()
         self.publish()
+        if not overlap:
+            self._collector.finish()
 
     def publish(self) -> None:
         """Hand the weights that all ranks share to the publisher, unless it has them already."""
         trainer, step = self.trainer, self.trainer.synced_step
         self.publisher.wait(0)
-        if (offered := self.publisher.step) is not None and offered >= step:
+        offered, resting = self.publisher.step, self._resting.files()
+        # With nothing but flat groups there is no step, and only resting their rows brings one.
+        if offered is not None and (offered > step or (offered, self._rested) == (step, resting)):
             self.publisher.resume()
             return
         try:
-            write = partial(trainer.write_model, self._side_files)
+            write = partial(trainer.write_model, self._side_files | resting)
             self.publisher.offer(write, self._policy, step, trainer.progress.window)
+            self._rested = resting
         except (OutageError, OSError) as error:
             if not announced_link(self._subnet):
                 raise
@@ -122,16 +147,22 @@ class TrainerNode:
 
     def await_publisher(self, until: int | None = None) -> None:
         """Wait for the uploads, or for block `until`. What they find lost is replaced at once."""
-
-        def ends_in_time() -> bool:
-            while until is None or self._subnet.chain.head() < until:
-                if self.publisher.wait(_POLL_SECONDS):
-                    return True
-            return False
-
-        if ends_in_time() and self.publisher.step is None:
+        if self._await(self.publisher.wait, until) and self.publisher.step is None:
             self.publish()
-            ends_in_time()
+            self._await(self.publisher.wait, until)
+
+    def _await(self, ends_within: Callable[[float], bool], until: int | None) -> bool:
+        """Return whether work ends before block `until`. A local chain stands still meanwhile."""
+        while until is None or self._subnet.chain.head() < until:
+            if ends_within(_POLL_SECONDS):
+                return True
+        return False
+
+    def _follow_appetite(self) -> None:
+        """Make the policy's demand what we consume, unless the owner has set it."""
+        if (market := self._policy.market) and self._run.config.demand is None:
+            market = market.model_copy(update={"demand": self._appetite.demand(self._policy)})
+            self._policy = self._policy.model_copy(update={"market": market})
 
     def _train_forever(self) -> None:
         step, last = self._subnet.constants.window_blocks, self.trainer.progress.window
@@ -152,6 +183,7 @@ class TrainerNode:
         if why.is_finished:
             self.publish()
             self.await_publisher()
+            self._await(self._collector.finishes_within, until=None)
 
     def _freshest(self, window: int) -> int:
         """If steps take longer than windows, the newest rollouts are worth the most."""
@@ -191,9 +223,15 @@ class TrainerNode:
         elif policy:
             log.warning("the origin is another than the announced run's: a new run starts")
         source = best.folder if best else self._origin()
-        self._policy = self._run.policy(source)
+        task = self._run.published_task(source)
+        self._policy, self._resting = task.policy, RestingRows(task, best)
+        self._rested = self._resting.files()
+        self._run.keep_private_rows(policy)
+        if policy and policy.market and recovery.is_same_run and self._run.config.demand is None:
+            self._appetite.go_on_from(policy.market.demand)
+        self._follow_appetite()
         self._side_files = self._run.side_files(source)
-        self.publisher.data.datasets = self._run.mix.datasets
+        self.publisher.data.datasets = self._run.published.datasets
         if policy:
             log_changes(policy, self._policy)
 
@@ -207,7 +245,8 @@ class TrainerNode:
                 log.warning("going on from step %d, with a fresh optimizer", step)
 
     def _published_rows(self, best: Checkpoint | None, policy: Policy) -> Path | None:
-        while best and best.manifest.policy.envs == policy.envs:
+        is_needed = any(spec.data_digest and not spec.private_digest for spec in policy.envs)
+        while is_needed and best and best.manifest.policy.envs == policy.envs:
             with self._subnet.retry_on_outage():
                 try:
                     return best.rows_folder()
@@ -225,7 +264,7 @@ class TrainerNode:
                 self.trainer.resume()
                 return True
         except DamagedSaveError as error:
-            log.warning("%s", error)
+            log.warning("%s: going on with a fresh optimizer", error.cause)
             if saved:  # it had no checksums, and is half loaded
                 start()
         return False

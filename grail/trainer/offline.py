@@ -17,13 +17,13 @@ from grail.generate.graded import GradedGroup, Rollout
 from grail.generate.launch import open_engine
 from grail.generate.rollouts import GroupRequest, generate_groups
 from grail.model.device import DeviceConfig
-from grail.model.files import is_data_file, resolve_model
+from grail.model.files import resolve_model
 from grail.model.language_model import LanguageModel
 from grail.model.scoring import Scores, score_calls
 from grail.proof.base import raw_logprobs
-from grail.protocol.constants import MAINNET
 from grail.protocol.errors import ConfigError
 from grail.protocol.hashing import tagged_hash
+from grail.protocol.revision import revision_for
 from grail.protocol.seeds import Assignment
 from grail.rl.advantages import is_useful, rewards_differ
 from grail.rl.buffer import BufferedGroup
@@ -84,7 +84,8 @@ def sample_groups(
     engine: Engine, task: Task, assignment: Assignment, numbers: Iterable[int]
 ) -> list[GradedGroup]:
     """Generate and grade these groups, in order."""
-    requests = (GroupRequest.assigned(task, assignment, n, MAINNET.group_size) for n in numbers)
+    size = revision_for("mainnet", task.policy.revision).constants_for(task.policy).group_size
+    requests = (GroupRequest.assigned(task, assignment, n, size) for n in numbers)
     groups = generate_groups(engine, task, requests)
     graded = [GradedGroup.of(task, request.prompt, group) for request, group in groups]
     return sorted(graded, key=lambda each: each.group.number)
@@ -135,7 +136,7 @@ class OfflineLoop:
                 raise ConfigError(f"{other}: use a new --dir")
             run = run.going_on(earlier.present, folder / POLICY_FOLDER)
         self._run, self._task = run, run.task(source)
-        self._side_files = {n: f for n, f in run.side_files(source).items() if not is_data_file(n)}
+        self._side_files = run.model_files(source)
         policy = self._task.policy
         experiment = Experiment(first=earlier.first if earlier else policy, present=policy)
         if saved and not earlier:

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -15,13 +16,20 @@ from safetensors.torch import load_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from grail.checkpoint.weights import Weights
+from grail.model.language_model import LanguageModel
+from grail.model.scoring import score_calls
 from grail.protocol.errors import ConfigError
+from grail.protocol.verdict import Outcome
 from grail.rl.limits import Limits
 from grail.rl.losses import LOSSES
+from grail.rl.scorer import Scorer
 from grail.rl.state import newest_save
 from grail.rl.workers import open_workers
 from grail.telemetry.events import Events
+from grail.trainer.ranks import load_verifier
+from grail.verifier import Verifier
 from tests.support.models import CPU, write_tiny_model
+from tests.support.net import Net
 from tests.support.training import (
     STATEFUL,
     STRATEGIES,
@@ -222,3 +230,31 @@ def test_the_outer_step_by_hand_and_only_global_parameters_are_saved(
     torch.testing.assert_close(
         after[f"agreed.{name}"], start - 0.7 * 1.9 * (sent[0] + sent[1]) / 2, atol=1e-7, rtol=0
     )
+
+
+def test_two_ranks_verify_a_group_as_one_does(pair, tiny, tmp_path, provers, monkeypatch, caplog):
+    net = Net(tmp_path, tiny, provers, revision=2, group_size=4)
+    miner = net.miner("miner")
+    context = miner.prepare(30)
+    group, assignment = next(iter(miner.groups(context))), miner.writer(context).assignment
+    shared = load_verifier(Scorer(pair, LanguageModel(CPU)), context)
+    expected = Verifier.load(LanguageModel(CPU), context).verify(assignment, group, range(4), b"")
+    here = []
+    monkeypatch.setattr(
+        "grail.rl.scorer.score_calls", lambda *a: here.append(len(a[1])) or score_calls(*a)
+    )
+
+    def require_the_same(verifier):
+        found = verifier.verify(assignment, group, range(4), b"")
+        for own, alone in zip(found, expected, strict=True):
+            assert own.verdict.outcome == Outcome.ACCEPTED
+            torch.testing.assert_close(own.scores.logprobs, alone.scores.logprobs)
+
+    require_the_same(shared)
+    assert len(here) == 1 and 0 < here[0] < 4 and "alone" not in caplog.text
+    # Ranks that cannot read the weights, or that hold others, cost a miner nothing.
+    other = write_tiny_model(tmp_path / "other", seed=1)
+    for folder in (tmp_path / "absent", other):
+        require_the_same(replace(shared, scorer=Scorer(pair, LanguageModel(CPU)), folder=folder))
+    assert "rank 0 verifies this group alone" in caplog.text
+    require_the_same(shared)

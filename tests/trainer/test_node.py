@@ -16,7 +16,6 @@ from grail.localnet.cheats import BestOfN
 from grail.ops.checkpoints import rollback
 from grail.protocol.constants import LOCAL
 from grail.protocol.errors import ConfigError
-from grail.protocol.revision.one import Revision1
 from grail.rl.limits import Limits
 from grail.telemetry.events import Events
 from grail.trainer.collector import Collector
@@ -147,8 +146,8 @@ def test_a_grader_that_crashes_does_not_stop_the_trainer(net, monkeypatch):
 
 def test_false_claims_of_unequal_rewards_waste_little_of_our_time(net, monkeypatch):
     graded = []
-    larger = Revision1(replace(LOCAL, rollout_cap=160))
-    monkeypatch.setattr("grail.protocol.revision._REVISIONS", (larger,))
+    larger = {"local": replace(LOCAL, rollout_cap=160)}
+    monkeypatch.setattr("grail.protocol.revision._PRESETS", larger)
     monkeypatch.setattr(LastWord, "grade", lambda *_: graded.append(1) or Grade(0.0, False))
     miner, context, groups = net.honest_work("miner")
     net.submit(miner, context, [with_episode(group, 0, reward=1e-9) for group in groups])
