@@ -64,6 +64,9 @@ class Environment(ABC):
     former_versions: ClassVar[tuple[int, ...]] = ()
     variants: ClassVar[tuple[str, ...]] = ()  # the first is the default
     trainer_only: ClassVar[bool] = False  # if other nodes can make its prompts, and cannot grade
+    # What only the grader needs of a `Row`: "answer", and keys of `details`. Under revision 2 they
+    # are published empty, and an environment that names any is started only where it grades.
+    private_columns: ClassVar[tuple[str, ...]] = ()
     uses_workers = False  # if grading waits for other processes, several are graded at once
 
     def __init__(

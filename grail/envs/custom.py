@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
-from typing import ClassVar
 
 from grail.envs.base import Fields, Grade, Problem, Row, RowEnvironment
 from grail.envs.data.layouts import COLUMNS, Question, read_question
@@ -56,6 +55,7 @@ class Custom(RowEnvironment):
     former_versions: ClassVar[tuple[int, ...]] = (1,)
     variants = tuple(_ANSWER_IS)
     columns = COLUMNS
+    private_columns = ("answer", "others", "answers")  # the last is `OwnGrader`'s
 
     @classmethod
     def read_row(cls, fields: Fields, variant: str | None) -> Row:

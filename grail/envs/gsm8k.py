@@ -12,6 +12,7 @@ class Gsm8k(RowEnvironment):
     id = "gsm8k"
     version = 2
     former_versions = (1,)
+    private_columns = ("answer",)
     columns = Columns({"question": ("question", "problem", "prompt"), "answer": ("answer",)})
 
     @classmethod

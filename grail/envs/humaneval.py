@@ -24,6 +24,7 @@ class HumanEval(PythonEnvironment):
     id = "humaneval"
     version = 2
     former_versions = (1,)
+    private_columns = ("answer", "tests")
     columns = Columns(
         {"prompt": ("prompt",), "test": ("test",), "entry_point": ("entry_point",)},
         optional={"solution": ("canonical_solution",)},

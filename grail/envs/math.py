@@ -13,6 +13,7 @@ class Math(RowEnvironment):
     version = 2
     former_versions = (1,)
     uses_workers = True
+    private_columns = ("answer",)
     columns = Columns(
         {"problem": ("problem", "question", "prompt")},
         optional={"answer": ("answer",), "solution": ("solution",)},

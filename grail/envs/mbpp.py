@@ -15,6 +15,7 @@ class Mbpp(PythonEnvironment):
     id = "mbpp"
     version = 2
     former_versions = (1,)
+    private_columns = ("answer", "tests", "setup")
     columns = Columns(
         {"text": ("text", "prompt"), "code": ("code",), "tests": ("test_list",)},
         optional={"setup": ("test_setup_code",), "imports": ("test_imports",)},

@@ -1,5 +1,6 @@
 """What an operator asked for, as in `gsm8k=3,custom/number`, with its data read."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,10 +17,11 @@ from grail.envs.data.rows import (
     digest_of,
     published_lines,
     published_size,
+    without_columns,
     write_rows,
 )
 from grail.envs.data.sources import Reader
-from grail.envs.registry import canonical_id, find_env, installed_ids
+from grail.envs.registry import canonical_id, find_env, installed_ids, is_built_in, kind_of
 from grail.model.files import data_file
 from grail.protocol.errors import ConfigError
 from grail.protocol.policy import MAX_ENVS, MAX_WEIGHT, EnvSpec, ThinkingMode
@@ -27,6 +29,8 @@ from grail.runtime.files import expand_home, staged
 
 _LABELLED = re.compile(r"\s*([a-z][\w-]{0,63})\s*:(.*)", re.ASCII | re.IGNORECASE)
 _ENTRY = r"[\w-]+(?:/[\w-]+)?="
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,23 @@ class Mix:
         placed = (s.model_copy(update={"data_bytes": apart.get(s.data_digest)}) for s in specs)
         return cls(tuple(placed), datasets)
 
+    def withheld(self) -> "Mix":
+        """Return this mix as revision 2 publishes it. `datasets` still has the whole rows too."""
+        shown = Mix.joined([self._withheld(spec) for spec in self.specs])
+        return Mix(shown.specs, {**shown.datasets, **self.datasets})
+
+    def _withheld(self, spec: EnvSpec) -> "Mix":
+        kind, whole = kind_of(spec), spec.data_digest
+        if not whole:
+            return Mix((spec,), {})
+        if not kind.private_columns:
+            return Mix((spec,), {whole: self.datasets[whole]})
+        rows, unseen = without_columns(self.datasets[whole], kind.private_columns)
+        if unseen and not is_built_in(kind.id):
+            _report_unseen(kind, unseen)
+        digests = {"data_digest": (digest := digest_of(rows)), "private_digest": whole}
+        return Mix((spec.model_copy(update=digests),), {digest: rows})
+
     def files(self) -> dict[str, bytes]:
         """Return the files to publish beside the weights. They hold no held-out row."""
         inline = (s.data_digest for s in self.specs if s.data_digest and not s.data_bytes)
@@ -82,6 +103,17 @@ class Mix:
         for path in folder.glob(data_file("*")):
             if path.name not in map(data_file, self.datasets):
                 path.unlink()
+
+
+def _report_unseen(kind: type[Environment], unseen: set[str]) -> None:
+    """Tell of private columns that no row has, since what was meant would be published."""
+    problem = (
+        f"no row of {kind.id} has its private column {min(unseen)!r}: private_columns names "
+        '"answer" and keys of a Row\'s details'
+    )
+    if issubclass(kind, RowEnvironment) and unseen & kind.columns.required.keys():
+        raise ConfigError(f"{problem}, and no column of the file")
+    log.warning("%s", problem)
 
 
 def parse_choices(text: str) -> list[Choice]:

@@ -37,7 +37,12 @@ class OwnGrader(Custom):
 def equip(envs: Iterable[Environment], config: GraderConfig) -> None:
     """Give the operator's graders to those of these environments that take one."""
     takers = [env for env in envs if isinstance(env, OwnGrader)]
-    if config.grader and all(env.id != "function" for env in takers):
-        raise ConfigError("--grader is for --env function: add that, or leave out the grader")
+    require_taker((env.id for env in takers), config)
     for env in takers:
         env.equip(config)
+
+
+def require_taker(env_ids: Iterable[str], config: GraderConfig) -> None:
+    """Refuse a grader that none of these environments would use."""
+    if config.grader and "function" not in env_ids:
+        raise ConfigError("--grader is for --env function: add that, or leave out the grader")

@@ -1,7 +1,7 @@
 """The installed environments. A policy names one by id and version, never by import path."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -29,7 +29,6 @@ _BUILT_IN = {
     "judge": "Judge",
 }
 _OTHER_NAMES = {"python_code": "mbpp"}
-_ONLY_TRAINER_GRADES_FROM = 2  # a protocol revision
 
 log = logging.getLogger(__name__)
 
@@ -65,35 +64,34 @@ def open_env(
     thinking_mode: ThinkingMode,
     folder: Path,
     datasets: Mapping[str, Dataset] | None = None,
+    grades: bool = True,
 ) -> Environment:
-    """Start a policy's environment, on rows from `datasets` or else the checkpoint's folder."""
-    kind = _kind_of(spec)
+    """Open a policy's environment, on rows from `datasets` or else the checkpoint's folder.
+
+    Unless it `grades`, it is started only if its problems may need that.
+    """
+    kind = kind_of(spec)
     if spec.version != kind.version:
         _warn_of_former(spec.id, spec.version, kind.version)
     if issubclass(kind, RowEnvironment) != bool(spec.data_digest):
         raise MalformedError(f"the policy's data digest does not suit {spec.id}")
     data = None
     if digest := spec.data_digest:
-        data = (datasets or {}).get(digest) or open_rows(digest, folder)
-    return _started(kind(thinking_mode, spec.variant, data))
+        held = datasets or {}
+        data = held.get(str(spec.whole_digest)) or held.get(digest) or open_rows(digest, folder)
+    env = kind(thinking_mode, spec.variant, data)
+    return started(env) if grades or not kind.private_columns else env
 
 
-def require_gradable(spec: EnvSpec) -> None:
-    """Raise unless this machine can grade an environment. Its data is not fetched."""
-    _started(_kind_of(spec)(variant=spec.variant))
+def require_runnable(spec: EnvSpec, grades: bool) -> None:
+    """Raise unless this machine can open an environment. Its data is not fetched."""
+    kind = kind_of(spec)
+    if grades or not kind.private_columns:
+        started(kind(variant=spec.variant))
 
 
-def require_shared_grading(kinds: Iterable[type[Environment]], revision: int) -> None:
-    """Refuse a grader that only the trainer has, under a revision in which every node grades."""
-    for kind in kinds:
-        if kind.trainer_only and revision < _ONLY_TRAINER_GRADES_FROM:
-            raise ConfigError(
-                f"the grader of {kind.id} stays on this machine, and under protocol revision "
-                f"{revision} every node grades: use it with grail eval or grail train --offline"
-            )
-
-
-def _kind_of(spec: EnvSpec) -> type[Environment]:
+def kind_of(spec: EnvSpec) -> type[Environment]:
+    """Return the class that a policy's entry names, or say what to upgrade."""
     kind = find_env(spec.id)
     versions = (kind.version, *kind.former_versions) if kind else ()
     if not kind or spec.version not in versions or spec.variant not in (kind.variants or [None]):
@@ -116,7 +114,8 @@ def _warn_of_former(env_id: str, former: int, version: int) -> None:
     )
 
 
-def _started(env: Environment) -> Environment:
+def started(env: Environment) -> Environment:
+    """Start an environment. Raises `SetUpError` if this machine cannot run it."""
     try:
         env.start()
     except ConfigError as error:

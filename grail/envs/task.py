@@ -4,15 +4,16 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from grail.envs.base import Environment, Grade, Problem, Split
+from grail.envs.base import Environment, Grade, Problem, RowEnvironment, Split
 from grail.envs.data.rows import Dataset
-from grail.envs.registry import is_built_in, open_env
+from grail.envs.registry import is_built_in, open_env, started
+from grail.envs.resting import RowDraw
 from grail.envs.tags import format_of, marked, styled, with_system
 from grail.model.tokenizer import Tokenizer
 from grail.protocol.episode import Episode, Tokens
@@ -23,6 +24,7 @@ from grail.protocol.seeds import Assignment
 from grail.runtime.threads import in_parallel
 
 _MAX_ATTEMPTS = 256
+_COMPARED_ROWS = 64
 
 log = logging.getLogger(__name__)
 
@@ -35,15 +37,21 @@ class Prompt:
     tokens: Tokens
     env: str  # the key of the environment that the mix chose
     messages: Sequence[Mapping[str, str]] = ()  # the problem's, with the policy's system prompt
+    row: int | None = None  # its number among the training rows, if it is one
 
 
 @dataclass(frozen=True)
 class Task:
-    """A policy with its tokenizer and its environments, started."""
+    """A policy with its tokenizer and its environments."""
 
     policy: Policy
     tokenizer: Tokenizer
-    envs: Mapping[str, Environment]  # by key
+    envs: Mapping[str, Environment]  # by key, as are the rest
+    # Where `envs` has private columns: the same on the published rows, which make the prompts.
+    shown: Mapping[str, Environment] = field(default_factory=dict)
+    draws: Mapping[str, RowDraw] = field(default_factory=dict)  # where some rows rest
+    _withheld: frozenset[str] = frozenset()  # those whose private columns we lack
+    _idle: set[str] = field(default_factory=set)  # those that are not started yet
 
     @classmethod
     def open(
@@ -51,7 +59,8 @@ class Task:
     ) -> "Task":
         """Open a policy's environments. Rows come from the folder, or by digest from `datasets`.
 
-        Only data sets that were read from their source have held-out rows.
+        Only data sets that were read from their source have held-out rows. Under revision 2 a
+        grader starts when it is first used, which on miners and validators is never.
         """
         tokenizer = Tokenizer(model_folder, policy.chat_template)
         if tokenizer.digest != policy.tokenizer_digest:
@@ -60,8 +69,36 @@ class Task:
                 f"and the policy names {policy.tokenizer_digest[:16]}"
             )
         style = styled(policy.thinking_mode, policy.answer_format)
-        envs = {spec.key: open_env(spec, style, model_folder, datasets) for spec in policy.envs}
-        return cls(policy, tokenizer, envs)
+        held, grades = datasets or {}, policy.market is None
+        envs = {spec.key: open_env(spec, style, model_folder, held, grades) for spec in policy.envs}
+        private = [spec for spec in policy.envs if spec.private_digest]
+        withheld = frozenset(spec.key for spec in private if spec.private_digest not in held)
+        shown = {
+            spec.key: type(envs[spec.key])(style, spec.variant, rows)
+            for spec in private
+            if spec.key not in withheld and (rows := held.get(str(spec.data_digest)))
+        }
+        idle = {key for key, env in envs.items() if env.private_columns and not grades}
+        return cls(policy, tokenizer, envs, shown, {}, withheld, idle)
+
+    def with_resting(self, files: Mapping[str, bytes]) -> "Task":
+        """Return this task under a checkpoint's files of resting rows, by key."""
+        draws = {key: RowDraw.decode(data, self.rows(key)) for key, data in files.items()}
+        return replace(self, draws={key: draw for key, draw in draws.items() if draw.rows})
+
+    def rows(self, env: str) -> int:
+        """Return how many training rows an environment has, if each is one problem, or else 0."""
+        opened = self.envs[env]
+        return len(opened.data.train) if type(opened).problem is RowEnvironment.problem else 0
+
+    def can_grade(self, env: str) -> bool:
+        """Return whether we have all of an environment's columns."""
+        return env not in self._withheld
+
+    def start_graders(self) -> None:
+        """Start every grader now. Raises `SetUpError` if this machine cannot."""
+        for env in self.envs:
+            self._grader(env)
 
     def resampled(self, **changes: float) -> "Task":
         """Return this task under other sampling settings, for measurements."""
@@ -82,7 +119,10 @@ class Task:
     def prompt_of(self, env: str, seed_of: Callable[[int], int], split: Split) -> Prompt:
         """Return an environment's first prompt that leaves room for a whole completion."""
         for attempt in range(_MAX_ATTEMPTS):
-            if prompt := self._fitting(env, seed_of(attempt), split):
+            seed = seed_of(attempt)
+            if split == "train" and env in self.draws:
+                seed = self.draws[env].row(seed)
+            if prompt := self._fitting(env, seed, split):
                 return prompt
         raise ConfigError(
             f"no prompt of {env} fits the {self._room} tokens that max_tokens leaves of the "
@@ -118,6 +158,8 @@ class Task:
         """Raise `ConfigError` unless every environment has prompts that the model can read."""
         mode = self.policy.thinking_mode
         for env_id, env in self.envs.items():
+            if env_id in self.shown:
+                _require_same_prompts(env, self.shown[env_id])
             if format_of(env.thinking_mode) != "tags" and not is_built_in(env.id):
                 _require_format(env, mode)
             blank = [{**message, "content": "?"} for message in env.problem(0, "train").messages]
@@ -128,8 +170,9 @@ class Task:
     def grade(self, prompt: Prompt, episode: Episode) -> Grade:
         """Grade an episode. Raises `OutageError` if the grader itself fails."""
         text = self.tokenizer.decode(episode.call.completion.tolist())
+        grader = self._grader(prompt.env)
         try:
-            grade = self.envs[prompt.env].grade(prompt.problem, text)
+            grade = grader.grade(prompt.problem, text)
         except GrailError:
             raise
         except Exception as error:  # it may be another package's
@@ -144,7 +187,7 @@ class Task:
 
     def grade_all(self, prompt: Prompt, episodes: Sequence[Episode]) -> list[Grade]:
         """Grade a problem's episodes, at once if the grader has workers."""
-        if len(episodes) < 2 or not self.envs[prompt.env].uses_workers:
+        if len(episodes) < 2 or not self._grader(prompt.env).uses_workers:
             return [self.grade(prompt, episode) for episode in episodes]
         return in_parallel(partial(self.grade, prompt), episodes, len(episodes))
 
@@ -152,14 +195,42 @@ class Task:
     def _room(self) -> int:
         return self.policy.context_length - self.policy.sampling.max_tokens
 
+    def _grader(self, env: str) -> Environment:
+        if not self.can_grade(env):
+            raise ConfigError(f"the answers of {env} are private: only its trainer can grade it")
+        if env in self._idle:
+            started(self.envs[env])
+            self._idle.discard(env)
+        return self.envs[env]
+
     def _fitting(self, env: str, seed: int, split: Split) -> Prompt | None:
-        problem = self.envs[env].problem(seed, split)
-        messages = with_system(problem.messages, self.policy.system_prompt)
+        problem = asked = self.envs[env].problem(seed, split)
+        rows = self.rows(env) if split == "train" else 0
+        if split == "train" and env in self.shown:
+            asked = self.shown[env].problem(seed, split)
+        messages = with_system(asked.messages, self.policy.system_prompt)
         tokens = self.tokenizer.encode_chat(messages, self.policy.thinking_mode)
         # A row can spell out an added token that the model has no embedding for.
         if 0 < len(tokens) <= self._room and max(tokens) < self.tokenizer.embeddings:
-            return Prompt(problem, np.array(tokens, dtype=np.int32), env, messages)
+            row = seed % rows if rows else None
+            return Prompt(problem, np.array(tokens, dtype=np.int32), env, messages, row)
         return None
+
+
+def _require_same_prompts(whole: Environment, shown: Environment) -> None:
+    """Refuse an environment whose prompts need what it does not publish."""
+    rows = len(whole.data.train)
+    for seed in range(0, rows, -(-rows // _COMPARED_ROWS)):
+        expected, fault = whole.problem(seed, "train").messages, "gives another prompt"
+        try:
+            if shown.problem(seed, "train").messages == expected:
+                continue
+        except Exception as error:  # noqa: BLE001 (it is another package's)
+            fault = f"raises {error!r:.100}"
+        raise ConfigError(
+            f"{whole.id} {fault} when its private columns are empty and it is not started, as on "
+            "miners: take what problem_of needs out of private_columns"
+        )
 
 
 def _require_format(env: Environment, mode: ThinkingMode) -> None:

@@ -92,6 +92,7 @@ class TritonKernel(RowEnvironment):
     former_versions = (1,)
     variants = ("gpu", "cpu")
     uses_workers = True
+    private_columns = ("answer",)
     columns = Columns({"code": ("code",)}, optional={"solution": ("solution",)})
 
     @classmethod

@@ -28,7 +28,7 @@ FAMILIES = ("llama", "qwen2", "qwen3")
 
 _INDEX_FILE = "model.safetensors.index.json"
 _SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
-_DATA = re.compile(r"data-[0-9a-f]{64}\.jsonl")
+_DATA = re.compile(r"data-([0-9a-f]{64}\.jsonl|[a-z][a-z0-9_]{0,63}\.resting)")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?", re.ASCII)
 
 log = logging.getLogger(__name__)
@@ -48,6 +48,11 @@ def is_data_file(name: str) -> bool:
 def data_file(digest: str) -> str:
     """Return the name of an environment's training rows in a checkpoint."""
     return f"data-{digest}.jsonl"
+
+
+def resting_file(key: str) -> str:
+    """Return the name of the file that says which rows of a mix's entry rest."""
+    return f"data-{key}.resting"
 
 
 def weight_files(folder: Path) -> list[Path]:

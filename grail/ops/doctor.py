@@ -254,7 +254,7 @@ class Doctor:
         except GrailError as error:
             if self.role == "trainer" or self.run.revision == 1:
                 raise
-            return f"{_WARNING}under revision 2 few tasks need it here, as `checkpoint` tells: {error}"
+            return f"{_WARNING}only needed if the check `checkpoint` fails too: {error}"
         return "it can run generated code"
 
     def _beacon(self) -> str:

@@ -163,11 +163,17 @@ class EnvSpec(_Extended):
     data_source: Annotated[str, Field(max_length=400)] | None = None  # a record, never fetched
     label: _Name | None = None  # tells apart the entries of one environment
     data_bytes: Annotated[int, Field(ge=1, le=8 << 30)] | None = None  # if published apart
+    private_digest: Digest | None = None  # of the whole rows, if columns of them are withheld
 
     @property
     def key(self) -> str:
         """What the entry goes by in its mix."""
         return self.label or self.id
+
+    @property
+    def whole_digest(self) -> str | None:
+        """The digest of its training rows as a grader needs them."""
+        return self.private_digest or self.data_digest
 
     @property
     def name(self) -> str:
@@ -229,6 +235,8 @@ class Policy(_Extended):
             raise ValueError("a mix may name each environment or label once")
         if (self.market is None) != (self.revision < 2):
             raise ValueError("a policy has a market from revision 2 on, and none before")
+        if not self.market and any(spec.private_digest for spec in self.envs):
+            raise ValueError("under revision 1 every node grades, so no column is private")
         if self.market and (self.proof != "v6" or not self.sampling.is_plain):
             raise ValueError(
                 "proof v5, top-k, top-p and repetition penalties belong to revision 1: "

@@ -156,15 +156,14 @@ def test_the_grader_stays_here_so_revision_1_refuses_it(env, data, tiny, tmp_pat
     run = Run.of(settings.model_copy(update={"revision": 2}))
     policy = run.policy(tiny)
     told = repr([policy, run.side_files(tiny), settings.model_dump(exclude={"env_data"})])
-    assert "private" not in told and KEY not in told
-    assert Task.open(policy, tiny, run.mix.datasets).prompt(int, "train").env == env
-    with pytest.raises(ConfigError, match="every node grades"):
-        Run.of(settings).policy(tiny)
+    assert "private" not in told.replace("private_digest", "") and KEY not in told
+    assert Task.open(policy, tiny, run.published.datasets).prompt(int, "train").env == env
+    assert Run.of(settings).policy(tiny) == policy
     monkeypatch.chdir(tmp_path)
     for command in ("train", "localnet"):
-        with pytest.raises(ConfigError, match="every node grades"):
+        with pytest.raises(ConfigError, match="needs protocol revision 2"):
             flags = ("--model", tiny, "--env", env, "--data", data, "--device", "cpu")
-            in_process(monkeypatch, command, *flags)
+            in_process(monkeypatch, command, *flags, "--revision", "1")
 
 
 def test_an_offline_run_learns_from_a_function(data, tiny, tmp_path, monkeypatch):

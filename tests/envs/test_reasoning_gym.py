@@ -6,7 +6,7 @@ from grail.envs.base import Row
 from grail.envs.data.rows import Dataset
 from grail.envs.mix import read_mix
 from grail.envs.reasoning_gym import ReasoningGym
-from grail.envs.registry import require_gradable
+from grail.envs.registry import require_runnable
 from grail.protocol.errors import ConfigError, UnknownRevisionError
 from tests.support.envs import grade, solution, started, write_lines
 
@@ -48,4 +48,4 @@ def test_another_release_of_the_package_is_refused():
 
 
 def test_a_machine_is_checked_without_the_rows():
-    require_gradable(read_mix("reasoning_gym", None).specs[0])
+    require_runnable(read_mix("reasoning_gym", None).specs[0], grades=False)

@@ -7,7 +7,7 @@ import pytest
 
 from grail.envs.custom import Custom
 from grail.envs.mix import read_mix
-from grail.envs.registry import find_env, require_gradable
+from grail.envs.registry import find_env, require_runnable
 from grail.protocol.errors import ConfigError, UnknownRevisionError
 from grail.protocol.policy import EnvSpec
 from grail.protocol.verdict import Outcome
@@ -26,7 +26,7 @@ def test_corrected_graders_stand_in_for_the_first(name):
 @pytest.mark.parametrize("version", [0, 3])
 def test_other_versions_need_an_upgrade(version):
     with pytest.raises(UnknownRevisionError, match="upgrade"):
-        require_gradable(EnvSpec(id="gsm8k", version=version))
+        require_runnable(EnvSpec(id="gsm8k", version=version), grades=True)
 
 
 def test_claims_are_checked_only_under_the_version_that_we_have(

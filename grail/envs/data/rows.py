@@ -41,8 +41,8 @@ _BUFFER_BYTES = 1 << 20
 class Row(Record):
     """One problem of a data set, as the trainer publishes it.
 
-    Miners can read all of a training row. `details` holds whatever else `problem_of` or the
-    grader needs, such as tests.
+    `details` holds whatever else `problem_of` or the grader needs, such as tests. Miners can read
+    all of a training row, but for its environment's `private_columns` under revision 2.
     """
 
     prompt: str
@@ -169,6 +169,20 @@ class Source:
         count = min(max(1, int((order < _LOW_RANKS).sum())), len(order) - 1)  # both sides get some
         is_kept_back = ranks < order[count]
         return Dataset(rows.where(~is_kept_back), rows.where(is_kept_back))
+
+
+def without_columns(dataset: Dataset, names: Collection[str]) -> tuple[Dataset, set[str]]:
+    """Return the training rows with these columns empty, and the names that no row has."""
+    unseen = set(names) - {"answer"}
+
+    def emptied(row: Row) -> Row:
+        unseen.difference_update(row.details)
+        details = {name: () if name in names else texts for name, texts in row.details.items()}
+        return Row(
+            prompt=row.prompt, answer="" if "answer" in names else row.answer, details=details
+        )
+
+    return Dataset(Source.store(map(emptied, dataset.train)).rows), unseen
 
 
 def is_held_out(prompt: str) -> bool:
