@@ -62,7 +62,8 @@ def test_a_roles_service(tmp_path, role):
 
 
 def test_the_other_services(tmp_path):
-    assert resolved(tmp_path, "localnet")["localnet"]["command"] == ["localnet"]
+    service = resolved(tmp_path, "localnet")["localnet"]
+    assert (service["command"], service["environment"]) == (["localnet"], {"GRAIL_REVISION": "2"})
     for service in resolved(tmp_path, "monitoring", GRAFANA_PASSWORD="x").values():
         assert all(Path(v["source"]).is_file() for v in service["volumes"] if v["type"] == "bind")
 
@@ -94,6 +95,11 @@ def test_every_metric_of_the_dashboard_comes_from_a_real_window(net, monkeypatch
     trainer._collector.join()
     trainer.publisher.wait()
     net.report(net.validator())
+    net.ledger.advance(90)
+    net.trainer = net.new_trainer(revision=2, group_size=2)
+    net.ledger.advance(120)
+    net.miner("miner").mine(120)
+    net.train(120)
 
     samples = [
         s for f in text_string_to_metric_families(metrics.text().decode()) for s in f.samples

@@ -18,6 +18,10 @@ DryRun = Annotated[
 Drand = Annotated[
     bool | None, Option("--use-drand/--no-drand", help="All nodes of the subnet must agree.")
 ]
+RevisionFlag = Annotated[
+    int | None,
+    Option("--revision", metavar="N", help="The protocol's: 1, or 2 for a new subnet."),
+]
 Env = Annotated[str | None, Option(help="The environment to learn.")]
 Data = Annotated[str | None, Option(metavar="PATH", help="The environment's data.")]
 ColumnsFlag = Annotated[

@@ -20,7 +20,6 @@ from pydantic import Field, SecretStr, ValidationError
 from grail.config import Config, DeviceName, variable_name
 from grail.miner.config import MinerConfig
 from grail.node.config import NodeConfig, Role
-from grail.protocol.constants import MAINNET
 from grail.protocol.errors import ConfigError
 from grail.protocol.policy import MAX_TOKENS
 from grail.rl.config import TrainConfig
@@ -43,7 +42,7 @@ class LocalnetSettings(Settings):
     REFUSES_UNKNOWN_VARIABLES = True
 
     device: DeviceName = "cpu"
-    gen_max_tokens: int = Field(16, ge=1, le=MAINNET.token_cap)
+    gen_max_tokens: int = Field(16, ge=1, le=MAX_TOKENS)
     gen_temperature: float = Field(1, ge=0.01, le=2)
     trainer_lr: float = Field(4e-5, gt=0, le=1)
     trainer_warmup_steps: int = Field(0, ge=0)
@@ -72,7 +71,7 @@ class BenchSettings(Settings):
     device: DeviceName = "cpu"
     train_model_id: str | None = DEFAULT_MODEL
     env_id: str = "open_ended"
-    gen_max_tokens: int = Field(16, ge=1, le=MAINNET.token_cap)
+    gen_max_tokens: int = Field(16, ge=1, le=MAX_TOKENS)
     gen_temperature: float = Field(1, ge=0.01, le=2)
     trainer_lr: float = Field(1e-5, gt=0, le=1)
     trainer_warmup_steps: int = Field(0, ge=0)

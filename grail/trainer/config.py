@@ -90,10 +90,15 @@ class PolicyConfig(Config):
     chat_template: Annotated[str, AfterValidator(_template_text)] = setting(
         "", "For a [base model](answers.md#base-models): `base`, `chatml`, a Jinja file or its text"
     )
-    revision: int = setting(1, "The [protocol's](protocol.md). A new subnet takes 2", ge=1, le=2)
+    revision: int = setting(
+        1,
+        "2 for a new subnet. [What needs 2](network.md#choosing-the-revision) selects it",
+        ge=1,
+        le=2,
+    )
     burn: Burn = setting(MAINNET.burn, "The share of the emission that miners never get")
     demand: Demand | None = setting(
-        None, "The work a window that has a fixed price. By default, what the trainer consumes"
+        None, "The work a window that has a fixed price. While unset, what the trainer consumes"
     )
     group_size: GroupSize = setting(MAINNET.group_size, "The episodes of one problem")
     cost_length: CostLength | None = setting(
@@ -121,7 +126,10 @@ class PolicyConfig(Config):
     gen_top_k: int = setting(0, "Must be 0 under proof v6", ge=0, le=1000)
     gen_repetition_penalty: float = setting(1, "Must be 1 under proof v6", ge=1, le=2)
     trainer_max_length: int = setting(
-        12288, "The context length, or the model's if that is shorter", ge=2, le=2**20
+        12288,
+        "The context length, or the model's if that is shorter. Unset, it grows with completions",
+        ge=2,
+        le=2**20,
     )
 
     @property
@@ -149,6 +157,9 @@ class RunConfig(PolicyConfig, GraderConfig):
     trainer_eval_samples: int = setting(4, "Samples of each", ge=1, le=256)
     trainer_keep_checkpoints: int = setting(
         16, "The newest checkpoints that stay [fetchable](checkpoints.md#retention)", ge=4
+    )
+    trainer_keep_copies: int = setting(
+        240, "Windows for which its [copy](trainer.md#the-copy) of miners' work stays", ge=3
     )
     trainer_keep_manifests: int = setting(
         1000, "The newest checkpoints that stay [listed](checkpoints.md#retention)", ge=1

@@ -18,6 +18,7 @@ MODEL_FOLDER = "model"
 POLICY_FOLDER = "policy"
 SNAPSHOTS_FOLDER = ".snapshots"
 _FILE = "policy.json"
+_RELEASED = {"revision": 1, "market": None}  # of every policy of grail 0.1.0
 
 
 def is_offline_run(folder: Path) -> bool:
@@ -61,7 +62,9 @@ class Experiment(Record):
         )
         digests = {file.stem.removeprefix("data-") for file in files}
         for envs in product(*(_former_specs(spec, digests) for spec in self.first.envs)):
-            begun = self.model_copy(update={"first": self.first.model_copy(update={"envs": envs})})
+            begun = self.model_copy(
+                update={"first": self.first.model_copy(update={"envs": envs} | _RELEASED)}
+            )
             if begun.id(seed, config) == run_id:
                 return begun
         return self

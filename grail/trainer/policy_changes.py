@@ -11,13 +11,17 @@ from grail.envs.mix import Choice, Mix, columns_by_env, data_by_env, parse_choic
 from grail.protocol.errors import ConfigError, GrailError
 from grail.protocol.policy import EnvSpec, Policy
 from grail.trainer.config import PolicyConfig
+from grail.trainer.private_rows import open_private_rows
 
 log = logging.getLogger(__name__)
 
 
 def settings_of(policy: Policy) -> dict[str, object]:
-    """Return the settings that give this policy, by field. Its data is not among them."""
+    """Return the settings that give this policy, by field, but for its data and its demand."""
+    market = policy.market.model_dump(exclude={"demand"}) if policy.market else {}
     return {
+        "revision": policy.revision,
+        **{name.replace("outlier", "tolerance_outlier"): v for name, v in market.items()},
         "env_id": ",".join(map(_entry, policy.envs)),
         "thinking_mode": policy.thinking_mode,
         "answer_format": policy.answer_format,
@@ -43,18 +47,21 @@ def names_all_data(config: PolicyConfig) -> bool:
     return readers <= data_by_env(choices, config.env_data).keys()
 
 
-def kept_mix(config: PolicyConfig, earlier: Policy, folder: Path | None) -> Mix:
+def kept_mix(
+    config: PolicyConfig, earlier: Policy, folder: Path | None, private: Path | None = None
+) -> Mix:
     """Read a mix, in which an environment with no data set keeps its rows of `earlier`.
 
-    `folder` holds those rows as they were published.
+    `folder` holds those rows as they were published, and `private` those with private columns.
     """
     choices, specs = parse_choices(config.env_id), {(s.key, s.id): s for s in earlier.envs}
     sources, parts = data_by_env(choices, config.env_data), []
     names = columns_by_env(choices, config.env_columns, sources)
     for choice in choices:
         source, spec = sources.get(choice.key), specs.get((choice.key, choice.kind.id))
-        if source is None and spec and spec.data_digest:
-            parts.append(_kept(choice, names[choice.key], spec, spec.data_digest, folder))
+        if source is None and spec and spec.whole_digest:
+            held = private if spec.private_digest else folder
+            parts.append(_kept(choice, names[choice.key], spec, spec.whole_digest, held))
         else:
             parts.append(read_choice(choice, source, names[choice.key]))
     return Mix.joined(parts)
@@ -65,7 +72,8 @@ def _kept(
 ) -> Mix:
     """Prefer the rows' source, which alone has the held-out ones, if it still gives the same."""
     kind = choice.kind
-    kept = spec.model_copy(update={"weight": choice.weight, "version": kind.version})
+    whole = {"data_digest": digest, "private_digest": None}
+    kept = spec.model_copy(update={"weight": choice.weight, "version": kind.version, **whole})
     is_same = choice.variant == spec.variant and spec.version in (
         kind.version,
         *kind.former_versions,
@@ -82,13 +90,16 @@ def _kept(
             if digest in mix.datasets or (spec.data_source and not reads_alike):
                 return mix
             why = "their source gives other rows"
-    if not is_same or folder is None:
+    if not is_same or (folder is None and not spec.private_digest):
         raise ConfigError(f"the rows of {choice} must be read again ({why}): set GRAIL_ENV_DATA")
-    rows = open_rows(digest, folder).train
+    is_published = not spec.private_digest
+    rows = (
+        open_rows(digest, folder) if folder and is_published else open_private_rows(folder, spec)
+    ).train
     if issubclass(kind, RowEnvironment) and not kind.holds_out_rows:
         return Mix((kept,), {digest: Dataset(rows, rows)})
     log.warning(
-        "%s keeps its published rows. It is left out of evaluations until GRAIL_ENV_DATA names "
+        "%s keeps its training rows. It is left out of evaluations until GRAIL_ENV_DATA names "
         "its data again, since held-out rows are never published (%s)",
         spec.key,
         why,
@@ -112,8 +123,9 @@ def differences(old: Mapping[str, object], new: Mapping[str, object]) -> Iterato
 
 def _fields(policy: Policy) -> dict[str, object]:
     """Flatten a policy. A field that has a setting goes by that name."""
-    by_settings = {"envs", "sampling", "tolerances", "context_length"}
+    by_settings = {"envs", "sampling", "tolerances", "context_length", "market"}
     fields = settings_of(policy) | policy.model_dump(exclude=by_settings)
+    fields["demand"] = policy.market and policy.market.demand
     for spec in policy.envs:
         rest = spec.model_dump(exclude={"id", "variant", "weight", "label"})
         fields |= {f"{spec.key}.{name}": value for name, value in rest.items()}

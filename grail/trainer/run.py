@@ -2,22 +2,24 @@
 
 import json
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from grail.checkpoint.feed import CheckpointFeed
 from grail.checkpoint.weights import Weights
-from grail.envs.mix import Mix, parse_choices, read_mix
-from grail.envs.own_grader import equip
-from grail.envs.registry import require_shared_grading
+from grail.envs.base import Environment
+from grail.envs.mix import Mix, read_mix
+from grail.envs.own_grader import OwnGrader, require_taker
 from grail.envs.task import Task
 from grail.generate.engine import Engine
 from grail.generate.evaluate import evaluate
 from grail.model.files import CONFIG_FILE, TOKENIZER_FILES, read_json, resolve_model
 from grail.model.tokenizer import Tokenizer
+from grail.network.subnet import Subnet
 from grail.protocol.errors import ConfigError
 from grail.protocol.hashing import tagged_hash
 from grail.protocol.policy import Policy, Sampling, Tolerances
@@ -27,6 +29,9 @@ from grail.telemetry.events import Events
 from grail.trainer.config import RunConfig
 from grail.trainer.market import market_of
 from grail.trainer.policy_changes import kept_mix, names_all_data, settings_of
+from grail.trainer.private_rows import keep_private_rows, open_private_rows
+from grail.trainer.revision_choice import settled
+from grail.window import WindowContext
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +45,10 @@ class Run:
     announced_id: str | None = None  # of a run that goes on
     named_mix: Mix | None = None  # if the settings name all of it
     kept_mix: Mix | None = None  # if they do not, and the run goes on
+    kept_demand: int | None = None  # of a run that goes on
+    private_folder: Path | None = None  # where a trainer keeps the rows that it does not publish
+    # The operator's graders, which may be slow to load, by all that they were opened with.
+    _equipped: dict[object, Environment] = field(default_factory=dict, compare=False)
 
     @classmethod
     def of(cls, config: RunConfig, mix: Mix | None = None) -> "Run":
@@ -48,6 +57,7 @@ class Run:
         `mix` is for a caller that has read it already.
         """
         origin = _origin(config)
+        settled(config, quiet=True)
         if mix is None and names_all_data(config):
             mix = _read_mix(config)
         return cls(RunConfig.of(config), origin, named_mix=mix)
@@ -60,14 +70,25 @@ class Run:
         given = self.config.model_fields_set
         kept = {name: value for name, value in settings_of(policy).items() if name not in given}
         values: dict[str, Any] = dict(self.config) | kept
+        if values["gen_max_tokens"] == policy.sampling.max_tokens:  # so its context need not grow
+            given = given | {"trainer_max_length"}
         config = RunConfig.model_construct(given, **values)
-        mix = None if self.named_mix else kept_mix(config, policy, folder)
-        return replace(self, config=config, announced_id=policy.run_id, kept_mix=mix)
+        mix = None if self.named_mix else kept_mix(config, policy, folder, self.private_folder)
+        demand = policy.market.demand if policy.market else None
+        return replace(
+            self, config=config, announced_id=policy.run_id, kept_mix=mix, kept_demand=demand
+        )
 
     @cached_property
     def mix(self) -> Mix:
         """The environments and their data."""
         return self.named_mix or self.kept_mix or _read_mix(self.config)
+
+    @cached_property
+    def published(self) -> Mix:
+        """The mix as a network gets it. Its `datasets` have the whole rows too."""
+        revision = settled(self.config, self.config.env_id, quiet=True).revision
+        return self.mix if revision == 1 else self.mix.withheld()
 
     @cached_property
     def id(self) -> str:
@@ -82,36 +103,74 @@ class Run:
 
     def side_files(self, folder: Path) -> dict[str, bytes]:
         """Return what is published beside the weights of the model in `folder`."""
+        return self.model_files(folder) | self.published.files()
+
+    def model_files(self, folder: Path) -> dict[str, bytes]:
+        """Return those of them that are no data."""
         from grail.model.language_model import read_config  # imports torch
 
         # The tokenizer's files keep their exact bytes, which the policy's digest covers.
         files = {n: (folder / n).read_bytes() for n in TOKENIZER_FILES if (folder / n).exists()}
         files |= Tokenizer(folder, self.config.chat_template).changed_files()
         config = read_config(folder) | {"dtype": "bfloat16", "torch_dtype": "bfloat16"}
-        return files | self.mix.files() | {CONFIG_FILE: json.dumps(config, indent=2).encode()}
+        return files | {CONFIG_FILE: json.dumps(config, indent=2).encode()}
 
     def policy(self, folder: Path) -> Policy:
         """Return the policy for the model in `folder`, unless miners could not work under it."""
-        self.require_publishable()
-        return self.task(folder).policy
+        return self.published_task(folder).policy
 
-    def require_publishable(self) -> None:
-        """Raise `ConfigError` if a network under our revision cannot use our environments."""
-        kinds = (choice.kind for choice in parse_choices(self.config.env_id))
-        require_shared_grading(kinds, self.config.revision)
+    def published_task(self, folder: Path) -> Task:
+        """Open that policy's task, with its private columns and held-out rows."""
+        return self._open(folder, settled(self.config, self.config.env_id), self.published)
 
     def task(self, folder: Path) -> Task:
-        """Open that policy's task, with its held-out rows."""
-        config, longest = self.config, self.config.trainer_max_length
-        model = read_json(folder / CONFIG_FILE)
+        """Open the task for use on this machine alone, where nothing is private."""
+        return self._open(folder, settled(self.config), self.mix)
+
+    def require_publishable(self) -> None:
+        """Raise `ConfigError` if no revision suits both our settings and our environments."""
+        settled(self.config, self.config.env_id, quiet=True)
+
+    def keep_private_rows(self, earlier: Policy | None) -> None:
+        """Store the private columns, and leave those of the policy that miners are still on."""
+        if self.private_folder:
+            specs = (*self.published.specs, *(earlier.envs if earlier else ()))
+            keep_private_rows(self.private_folder, specs, self.published.datasets)
+
+    def open_window(self, subnet: Subnet, feed: CheckpointFeed, window: int) -> WindowContext:
+        """Open one of our windows for grading, even if it is under an earlier policy."""
+        checkpoint = feed.for_window(window)
+        datasets = {d: rows for d, rows in self.published.datasets.items() if rows.is_whole}
+        for spec in checkpoint.manifest.policy.envs:
+            if spec.private_digest and spec.private_digest not in datasets:
+                datasets[spec.private_digest] = open_private_rows(self.private_folder, spec)
+        context = WindowContext.on(subnet, checkpoint, window, datasets)
+        return replace(context, task=self._with_graders(context.task))
+
+    def _with_graders(self, task: Task) -> Task:
+        envs, policy = dict(task.envs), task.policy
+        for spec in policy.envs:
+            if isinstance(env := envs[spec.key], OwnGrader):
+                key = (spec, policy.thinking_mode, policy.answer_format)
+                if key not in self._equipped or not self._equipped[key].data.is_whole:
+                    env.equip(self.config)
+                    self._equipped[key] = env
+                envs[spec.key] = self._equipped[key]
+        task = replace(task, envs=envs)
+        task.start_graders()
+        return task
+
+    def _open(self, folder: Path, config: RunConfig, mix: Mix) -> Task:
+        model, longest = read_json(folder / CONFIG_FILE), config.trainer_max_length
+        config = config.model_copy(update={"demand": config.demand or self.kept_demand})
         context = model.get("max_position_embeddings")
         try:
             policy = Policy(
                 run_id=self.id,
                 revision=config.revision,
-                market=market_of(config, model, 8) if config.revision == 2 else None,
+                market=market_of(config, model) if config.revision == 2 else None,
                 proof=config.proof,
-                envs=self.mix.specs,
+                envs=mix.specs,
                 sampling=Sampling(
                     max_tokens=config.gen_max_tokens,
                     temperature=config.gen_temperature,
@@ -133,8 +192,8 @@ class Run:
             )
         except ValidationError as error:
             raise ConfigError(describe(error)) from None
-        task = Task.open(policy, folder, self.mix.datasets)
-        equip(task.envs.values(), config)
+        require_taker((spec.id for spec in policy.envs), config)
+        task = self._with_graders(Task.open(policy, folder, mix.datasets))
         task.require_usable()
         return task
 

@@ -22,6 +22,7 @@ from tests.support.envs import write_answering_model, write_lines
 from tests.support.models import CPU
 from tests.support.net import Net
 from tests.support.training import write_custom_data
+from tests.trainer.test_revision_choice import MARKET
 
 # No setting of the policy is at its default.
 UNUSUAL = {
@@ -55,7 +56,8 @@ def announced(net):
 
 @pytest.mark.parametrize("mode", ["latest", None])
 def test_a_restarted_trainer_changes_only_what_is_set(mode, tmp_path, tiny, caplog):
-    assert PolicyConfig.model_fields.keys() - UNUSUAL.keys() <= {"env_data", "env_columns"}
+    others = {"env_data", "env_columns", "revision", *MARKET}  # those are tested with the revision
+    assert PolicyConfig.model_fields.keys() - UNUSUAL.keys() <= others
     data = write_custom_data(tmp_path)
     net = Net(tmp_path, tiny, None, env_data=str(data), **UNUSUAL)
     first, net.settings = announced(net), Settings(train_model_id=str(tiny), train_model_mode=mode)
