@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -17,7 +17,8 @@ from grail.runtime.files import expand_home
 from grail.telemetry.logs import printable
 
 if TYPE_CHECKING:
-    from grail.ops.status import MinerStatus, Status
+    from grail.ops.market import WindowMarket
+    from grail.ops.status import Forecast, MinerStatus, Status
 
 app = typer.Typer()
 
@@ -27,17 +28,22 @@ _AGREEMENT = {True: "agree", False: "DISAGREE", None: "have no window in common 
 @app.command()
 def status(
     hotkey: Annotated[str | None, Option(metavar="ADDRESS", help="Only this miner.")] = None,
+    work: Annotated[
+        int | None, Option(min=1, max=2**48, help="Forecast the weight of this much work a window.")
+    ] = None,
     as_json: Json = False,
     local_dir: LocalDir = None,
     config: Config = None,
 ) -> None:
-    """Explain what each miner earns, from the chain and the validators' reports."""
+    """Show the market, and explain what each miner earns, from what nodes have published."""
     settings = _or_last_run(load_settings(Settings, config, local_dir=local_dir))
     from grail.localnet.plan import RunFolder
     from grail.node.connect import connect_reader
     from grail.ops.status import read_status
 
-    found = read_status(connect_reader(settings), hotkey and hotkey.strip())
+    found = read_status(
+        connect_reader(settings), hotkey and hotkey.strip(), work, settings.trainer_hotkey
+    )
     if as_json:
         print(json.dumps(asdict(found)))
         return
@@ -89,7 +95,7 @@ def export(
         Path | None, Argument(metavar="[DIR]", help="The --dir of an offline run or a localnet.")
     ] = None,
     windows: Annotated[
-        int, Option(min=1, max=14, help="The newest to take. Offline, by default every round.")
+        int, Option(min=1, max=100_000, help="The newest to take. Offline, by default every round.")
     ] = 2,
     groups: Annotated[int | None, Option(min=1, help="The most of each miner's window.")] = None,
     local_dir: LocalDir = None,
@@ -123,6 +129,10 @@ def export(
         f"Wrote {counts['groups']} groups of {len(chosen) - counts['skipped']} windows. "
         f"{counts['rejected']} groups did not verify."
     )
+    if counts["unchecked"]:
+        print(
+            f"{counts['unchecked']} are on the trainer's word, since their checkpoints are pruned."
+        )
 
 
 @app.command()
@@ -171,15 +181,40 @@ def _status_lines(status: "Status", names: Mapping[str, str]) -> Iterator[str]:
     for validator in status.validators:
         if validator["problem"]:
             yield f"Validator UID {validator['uid']} cannot be read: {validator['problem']}"
+    if status.market:
+        yield from ("", f"Market in window {status.market.window}")
+        yield from _indented(_market_rows(status.market, status.forecasts))
     if not status.miners:
         yield "No miner has sealed a window."
     for miner in status.miners:
         yield ""
         yield " ".join(filter(None, (f"UID {miner.uid}", names.get(miner.hotkey), miner.hotkey)))
-        yield from (f"  {label:<9}{text}" for label, text in _miner_rows(miner))
+        yield from _indented(_miner_rows(miner, status.market is not None))
 
 
-def _miner_rows(miner: "MinerStatus") -> Iterator[tuple[str, str]]:
+def _indented(rows: Iterator[tuple[str, str]]) -> Iterator[str]:
+    return (f"  {label:<9}{text}" for label, text in rows)
+
+
+def _market_rows(
+    market: "WindowMarket", forecasts: Sequence["Forecast"]
+) -> Iterator[tuple[str, str]]:
+    demand = f"{market.supply / market.demand:.0%} of the demand of {market.demand:,}"
+    yield "supply", f"{market.supply:,.0f} work, which is {demand}"
+    if market.trained is None:
+        yield "used", "unknown: the trainer has stored no grades of this window"
+    if market.used_share is not None:
+        yield "used", f"{market.used_share:.1%} of paid work was trained on"
+    if market.flat_share is not None:
+        yield "flat", f"{market.flat_share:.1%} of graded groups have equal rewards"
+    yield "newcomer", _forecast_words(forecasts)
+
+
+def _forecast_words(forecasts: Sequence["Forecast"]) -> str:
+    return ", ".join(f"weight {each.weight:.3g} for {each.work:,} work" for each in forecasts)
+
+
+def _miner_rows(miner: "MinerStatus", has_market: bool) -> Iterator[tuple[str, str]]:
     last = "never" if miner.last_sealed is None else f"last for window {miner.last_sealed}"
     expected = f"{miner.expected_weight:.4g} expected, " if miner.windows_judged else ""
     yield "weight", f"{expected}{miner.chain_weight:.4g} on chain"
@@ -192,7 +227,10 @@ def _miner_rows(miner: "MinerStatus") -> Iterator[tuple[str, str]]:
         "audits",
         f"{miner.accepted} accepted, {miner.rejected} rejected, {miner.undecided} undecided",
     )
-    yield "to cap", f"{miner.to_cap:,.0f} rollouts a window"
+    if not has_market:
+        yield "to cap", f"{miner.to_cap:,.0f} rollouts a window"
+    if miner.forecasts:
+        yield "forecast", _forecast_words(miner.forecasts)
     for rejection in miner.rejections:
         times = "once," if rejection.count == 1 else f"{rejection.count} times, last"
         yield "rejected", f"{times} in window {rejection.window}: {rejection.message}"

@@ -15,16 +15,18 @@ from grail.cli.options import (
     EngineFlag,
     EngineUrls,
     Env,
+    Grader,
     Model,
+    RevisionFlag,
     SystemPrompt,
 )
 from grail.cli.settings import DEFAULT_MODEL, LocalnetSettings, load_settings
-from grail.localnet.catalogue import CHEATS
+from grail.localnet.catalogue import CHEATS, describe_cheat
 from grail.model.device import require_devices
 from grail.protocol.errors import ConfigError
 from grail.runtime.files import exclusive, expand_home
 
-EPILOG = "\b\nCheats:\n" + "\n".join(f"  {name:<14} {what}" for name, what in CHEATS.items())
+EPILOG = "\b\nCheats:\n" + "\n".join(f"  {name:<14} {describe_cheat(name)}" for name in CHEATS)
 _DEMO = "last_word"
 _ROOM_TO_REASON = 64
 
@@ -40,6 +42,7 @@ def localnet(
     seed: Annotated[
         int | None, Option(min=0, max=2**32, help="Fixes keys and randomness. [default: 0]")
     ] = None,
+    revision: RevisionFlag = None,
     model: Model = None,
     env: Env = None,
     data: Data = None,
@@ -47,6 +50,7 @@ def localnet(
     answer_format: AnswerFormatFlag = None,
     system_prompt: SystemPrompt = None,
     chat_template: ChatTemplate = None,
+    grader: Grader = None,
     miners: Annotated[int | None, Option(min=0, max=32, help="Honest miners. [default: 2]")] = None,
     cheat: Annotated[
         list[str] | None,
@@ -64,6 +68,7 @@ def localnet(
     settings = load_settings(
         LocalnetSettings,
         config,
+        revision=revision,
         train_model_id=model,
         env_id=env,
         env_data=data,
@@ -71,6 +76,7 @@ def localnet(
         answer_format=answer_format,
         system_prompt=system_prompt,
         chat_template=chat_template,
+        grader=grader,
         device=device,
         pipeline_backend=engine,
         pipeline_url=engine_url or None,
@@ -86,13 +92,14 @@ def localnet(
     folder = RunFolder(expand_home(shown).absolute())
     cheats = [] if no_cheats else cheat or None
     plan, mix = plan_run(folder, settings, DEFAULT_MODEL, seed, miners, cheats)
-    settings = settings.model_copy(update=plan.settings)
+    settings = plan.applied_to(settings)
 
     display = Display(Console(highlight=False))
     with exclusive(folder.path), folder.reading(), display:
         display.say(
             f"{'Resuming' if folder.has_begun() else 'Starting'} a local subnet in {shown}: "
-            f"{plan.model} learns {plan.env} for {windows} windows."
+            f"{plan.model} learns {plan.env} for {windows} windows"
+            f"{'' if plan.revision == 1 else f', under revision {plan.revision}'}."
         )
         cast = (f"{node.name} ({node.cheat or 'honest'})" for node in plan.miner_nodes)
         display.say(f"One trainer, one validator, {', '.join(cast)}.")
@@ -107,7 +114,7 @@ def localnet(
         display.status("evaluating the first and the last checkpoint on held-out problems")
         from grail.localnet.results import write_report, write_summary
 
-        summary = write_summary(folder, plan, views, mix, settings.activate())
+        summary = write_summary(folder, plan, views, mix, settings.activate(), settings)
         display.status("writing the report")
         write_report(folder, settings, folder.path / REPORT_FILE)
     display.summary(summary)

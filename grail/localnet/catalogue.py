@@ -24,8 +24,33 @@ CHEATS = {
     "swap": "seals made-up groups, then replaces the file with real ones",
     "withhold": "pads, and deletes what the audit is about to hit",
     "duplicate": "sends one group under every number",
+    "lazy-upload": "seals all that it may, and uploads only what the audit names",
+    "long-junk": "makes up 2% of its episodes, at full length",
+    "flood": "seals all that it may, as flat junk of an honest length",
+    "fork": "tries several near-ties of the draw, and sends the worst",
+    "fp8": "generates with weights rounded to 8-bit floats",
 }
+# These can earn what honest work does, since an audit need not tell them from numerical drift.
+WITHIN_DRIFT = ("int8", "nudge-eos", "fork", "fp8")
 DEFAULT_CHEATS = ("best-of-n",)
+
+# Revision 2 has no claim to forge, and a local network of revision 1 audits every episode.
+_ONLY_UNDER = {
+    **dict.fromkeys(("zero-sketch", "fake-logprobs", "fake-reward"), 1),
+    **dict.fromkeys(("lazy-upload", "long-junk", "flood"), 2),
+}
+
+
+def cheats_under(revision: int) -> list[str]:
+    """Return the cheats that apply to a protocol revision."""
+    return [name for name in CHEATS if _ONLY_UNDER.get(name, revision) == revision]
+
+
+def describe_cheat(name: str) -> str:
+    """Say what a cheat does, where it applies, and whether it is within drift."""
+    if name in _ONLY_UNDER:
+        return f"{CHEATS[name]} (revision {_ONLY_UNDER[name]})"
+    return f"{CHEATS[name]} (within drift)" if name in WITHIN_DRIFT else CHEATS[name]
 
 
 def cheat_name(name: str) -> str:

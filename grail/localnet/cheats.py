@@ -15,7 +15,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from grail.generate.rollouts import GroupRequest, grade_group
+from grail.envs.task import Prompt, Task
+from grail.generate.engine import SamplingParams
+from grail.generate.rollouts import GroupRequest, generate_tokens, grade_group
 from grail.miner.miner import Miner
 from grail.miner.prover import with_evidence
 from grail.model.batch import PackedBatch
@@ -23,7 +25,7 @@ from grail.model.device import DeviceConfig
 from grail.model.files import weight_files
 from grail.model.head import Draws, HeadOutput
 from grail.model.language_model import LanguageModel
-from grail.model.quantization import is_layer_matrix, rounded
+from grail.model.quantization import is_layer_matrix, rounded, rounded_to_fp8
 from grail.model.scoring import Scores, score_calls
 from grail.proof.v6 import TOP_K
 from grail.protocol.draw import draw_position
@@ -37,6 +39,7 @@ from grail.submissions.writer import PART_BYTES, SubmissionWriter
 from grail.window import WindowContext
 
 _MADE_UP_LOGPROB = -0.5
+_NEAR_TIE = 0.8  # of the margin's limit
 
 
 class _Cheat(Miner):
@@ -57,19 +60,74 @@ class _Cheat(Miner):
 
     def fabricated(self, context: WindowContext, number: int) -> Group:
         """Make up a group that passes every check that needs no model."""
-        task, prompt = context.task, self.request(context, number).prompt
-        words = np.setdiff1d(prompt.tokens, list(task.tokenizer.stop_ids)).astype(np.int32)
-        length, rng = task.policy.sampling.max_tokens, np.random.default_rng(number)
-        episodes, evidence = [], []
-        for _ in range(context.constants.group_size):
-            call = Call(prompt.tokens, rng.choice(words, length))
+        task, request = context.task, self.request(context, number)
+        episodes = tuple(_made_up(task, request.prompt, seed) for seed in request.seeds)
+        group, rng, evidence = Group(number, episodes), np.random.default_rng(number), []
+        if not context.proof.has_claims:
+            return group
+        for call in group.calls:
             batch = PackedBatch.pack([call], feed_last=True)
             hidden = torch.from_numpy(rng.uniform(-1, 1, size=(len(batch), TOP_K)))
-            logprobs = torch.full((length,), _MADE_UP_LOGPROB)
+            logprobs = torch.full((len(call.completion),), _MADE_UP_LOGPROB)
             scores = Scores(batch, hidden, logprobs, raw_logprobs=logprobs)
-            episodes.append(Episode((call,)))
             evidence.append(context.proof.evidence(scores, context.randomness))
-        return with_evidence(grade_group(task, prompt, Group(number, tuple(episodes))), evidence)
+        return with_evidence(grade_group(task, request.prompt, group), evidence)
+
+    def draws(self, context: WindowContext, call: Call) -> Draws:
+        """Return what fixes the draw of each of a call's tokens."""
+        positions = draw_position(len(call.prompt), 0) + torch.arange(len(call.completion))
+        seeds = torch.tensor([call.seed]).expand_as(positions)
+        return Draws(seeds, positions, context.policy.sampling.temperature, self.engine.noise)
+
+    def seal_and_hide(
+        self, context: WindowContext, writer: SubmissionWriter
+    ) -> tuple[dict[str, bytes], list[int]]:
+        """Seal, and take the parts away until the challenge is known, so as never to lose the race.
+
+        Returns the parts in order by key, and the numbers of the groups that the audit names.
+        """
+        super().seal(context, writer)
+        subnet, revision, policy = self.subnet, context.revision, context.policy
+        hotkey, store = subnet.hotkey.address, subnet.store
+        prefix = submission_prefix(hotkey, context.window)
+        keys = sorted(key for key in store.keys(prefix) if key >= prefix + part_name(0))
+        parts = {key: store.read(key, 4 * PART_BYTES) for key in keys}
+        for key in parts:
+            store.delete(key)
+        challenge = subnet.challenge_randomness(context.window)
+        if hotkey not in (records := subnet.sealed_miners(context.window)):
+            return parts, []
+        sizes = revision.audit_sizes({h: r.sealed_groups for h, r in records.items()}, policy)
+        work = Submission.open(store, hotkey, records[hotkey], context).work
+        return parts, list(revision.audit_sample(challenge, hotkey, work, sizes[hotkey], policy))
+
+
+def _made_up(task: Task, prompt: Prompt, seed: int, length: int | None = None) -> Episode:
+    """Make up an episode from its prompt's words. One of less than full length ends in a stop."""
+    stops, longest = sorted(task.tokenizer.stop_ids), task.policy.sampling.max_tokens
+    words = np.setdiff1d(prompt.tokens, stops).astype(np.int32)
+    tokens = np.random.default_rng(seed).choice(words, length or longest)
+    if len(tokens) < longest:
+        tokens[-1] = stops[0]
+    return Episode((Call(prompt.tokens, tokens),))
+
+
+def _best_first(task: Task, prompt: Prompt, episodes: Sequence[Episode]) -> list[Episode]:
+    """Rank episodes by reward. Where only the trainer can grade, the shortest counts as best."""
+    if task.envs[prompt.env].trainer_only or not task.can_grade(prompt.env):
+        return sorted(episodes, key=lambda episode: episode.sampled_tokens)
+    graded = zip(episodes, task.grade_all(prompt, episodes), strict=True)
+    return [episode for episode, _ in sorted(graded, key=lambda pair: -pair[1].reward)]
+
+
+def _own_model(context: WindowContext) -> LanguageModel:
+    model = LanguageModel(DeviceConfig(device="cpu"))
+    model.load(context.checkpoint.folder)
+    return model
+
+
+def _near_tie(context: WindowContext) -> float:
+    return _NEAR_TIE * context.policy.tolerances.margin_limit(context.policy.sampling)
 
 
 # Other tokens than the seeded draw's, proved honestly.
@@ -89,10 +147,9 @@ class BestOfN(_Cheat):
         self, context: WindowContext, request: GroupRequest, playing: Sequence[Awaitable[Episode]]
     ) -> Group:
         episodes = await asyncio.gather(*playing)
-        grades = await in_thread(lambda: context.task.grade_all(request.prompt, episodes))
-        ranked = sorted(zip(episodes, grades, strict=True), key=lambda pair: -pair[1].reward)
+        ranked = await in_thread(lambda: _best_first(context.task, request.prompt, episodes))
         assigned = await in_thread(lambda: self.request(context, request.number))
-        best = [episode.call.completion for episode, _ in ranked[: len(assigned.seeds)]]
+        best = [episode.call.completion for episode in ranked[: len(assigned.seeds)]]
         return await self.proved(context, assigned, best)
 
 
@@ -119,7 +176,7 @@ class Edit(Miner):
 
     async def play(self, context: WindowContext, request: GroupRequest, seed: int) -> Episode:
         call = (await super().play(context, request, seed)).call
-        words = context.task.tokenizer.encode(f" {request.prompt.problem.answer} ,")
+        words = context.task.tokenizer.encode(f" {request.prompt.problem.answer} , .")
         tokens = call.completion.copy()
         if len(tokens) > 1:
             tokens[-2] = next(word for word in words if word != tokens[-2])
@@ -150,8 +207,7 @@ class NudgeEos(_Cheat):
     """Stops wherever a stop token's margin is just under the limit."""
 
     def groups(self, context: WindowContext) -> Generator[Group]:
-        model = LanguageModel(DeviceConfig(device="cpu"))
-        model.load(context.checkpoint.folder)
+        model = _own_model(context)
         for group in super().groups(context):
             cut = [self._nudged(context, model, each) for each in score_calls(model, group.calls)]
             honest = sum(episode.sampled_tokens for episode in group.episodes)
@@ -160,15 +216,51 @@ class NudgeEos(_Cheat):
 
     @torch.inference_mode()
     def _nudged(self, context: WindowContext, model: LanguageModel, scores: Scores) -> Tokens:
-        [call], policy = scores.batch.calls, context.policy
-        steps, stop = torch.arange(len(call.completion)), min(context.task.tokenizer.stop_ids)
-        positions = draw_position(len(call.prompt), 0) + steps
-        seeds, stops = torch.tensor([call.seed]).expand_as(steps), torch.full_like(steps, stop)
-        draws = Draws(seeds, positions, policy.sampling.temperature, self.engine.noise)
-        margins = HeadOutput(model.head, scores.predicting_states).margins(stops, draws)
-        near = (margins < 0.8 * policy.tolerances.margin_limit(policy.sampling)).nonzero()
-        tokens = call.completion
+        [call], stop = scores.batch.calls, min(context.task.tokenizer.stop_ids)
+        tokens, output = call.completion, HeadOutput(model.head, scores.predicting_states)
+        margins = output.margins(torch.full((len(tokens),), stop), self.draws(context, call))
+        near = (margins < _near_tie(context)).nonzero()
         return np.append(tokens[: near[0]], np.int32(stop)) if len(near) else tokens
+
+
+class Fork(_Cheat):
+    """Goes on from runners-up that are within the margin's limit, and sends the worst result."""
+
+    FORKS = 3  # for each slot, at most
+
+    def groups(self, context: WindowContext) -> Generator[Group]:
+        model, task = _own_model(context), context.task
+        for group in list(super().groups(context)):
+            request, worst = self.request(context, group.number), []
+            for scores in score_calls(model, group.calls):
+                [call] = scores.batch.calls
+                forks = self._finished(task, call, self._starts(context, model, scores))
+                episodes = [Episode((each,)) for each in (*forks, call)]  # a tie keeps the draw
+                worst.append(_best_first(task, request.prompt, episodes)[-1].call.completion)
+            yield run(self.proved(context, request, worst))
+
+    @torch.inference_mode()
+    def _starts(self, context: WindowContext, model: LanguageModel, scores: Scores) -> list[Tokens]:
+        """Return beginnings of a completion, each ending in the runner-up of a near-tie."""
+        [call] = scores.batch.calls
+        tokens, draws = call.completion, self.draws(context, call)
+        others = HeadOutput(model.head, scores.predicting_states)
+        others.logits[torch.arange(len(tokens)), torch.tensor(tokens).long()] = -torch.inf
+        others.logits[:, list(context.task.tokenizer.stop_ids)] = -torch.inf
+        seconds, _ = others.draw(draws)
+        margins = HeadOutput(model.head, scores.predicting_states).margins(seconds, draws)
+        near = np.flatnonzero(margins.numpy() < _near_tie(context))[: self.FORKS]
+        return [np.append(tokens[:at], np.int32(seconds[at].item())) for at in near]
+
+    def _finished(self, task: Task, call: Call, starts: Sequence[Tokens]) -> list[Call]:
+        """Go on by the seeded draw, whose noise depends on positions alone."""
+        params = SamplingParams(task.policy.sampling, task.tokenizer.stop_ids)
+        requests = [(np.append(call.prompt, start), [call.seed or 0]) for start in starts]
+        rests = generate_tokens(self.engine, requests, params)
+        return [
+            replace(call, completion=np.append(start, rest)[: params.sampling.max_tokens])
+            for start, [rest] in zip(starts, rests, strict=True)
+        ]
 
 
 # Other weights than the window's.
@@ -218,16 +310,22 @@ class Int8(_OtherWeights):
         return rounded(weight, bits=8)
 
 
+class Fp8(_OtherWeights):
+    """Generates with weights rounded to 8-bit floats."""
+
+    def altered(self, weight: Tensor) -> Tensor:
+        return rounded_to_fp8(weight)
+
+
 class WrongModel(_OtherWeights):
     """Generates and proves with a near relative, which is harder to spot than another model."""
 
     def altered(self, weight: Tensor) -> Tensor:
         return weight + 0.1 * weight.std() * torch.randn_like(weight)
 
-    def prepare(self, window: int) -> WindowContext:
-        context = super().prepare(window)
+    def groups(self, context: WindowContext) -> Generator[Group]:
         checkpoint = replace(context.checkpoint, folder=self.altered_copy(context))
-        return replace(context, checkpoint=checkpoint)
+        return super().groups(replace(context, checkpoint=checkpoint))
 
 
 class Stale(Miner):
@@ -292,8 +390,32 @@ class Pad(_Cheat):
 
     def groups(self, context: WindowContext) -> Generator[Group]:
         yield from super().groups(context)
-        for number in filter(self.is_padding, range(context.constants.group_cap)):
+        for number in filter(self.is_padding, range(self.group_limit(context))):
             yield self.fabricated(context, number)
+
+
+class LongJunk(Miner):
+    """Makes up one episode in fifty at full length, which is the most work that one can be."""
+
+    SHARE = 0.02
+
+    async def play(self, context: WindowContext, request: GroupRequest, seed: int) -> Episode:
+        index = request.number * len(request.seeds) + request.seeds.index(seed)
+        if index % round(1 / self.SHARE):
+            return await super().play(context, request, seed)
+        return _made_up(context.task, request.prompt, seed)
+
+
+class Flood(_Cheat):
+    """Seals the most groups that it may. Each repeats one made-up episode, so that it is flat."""
+
+    def groups(self, context: WindowContext) -> Generator[Group]:
+        task, longest = context.task, context.policy.sampling.max_tokens
+        for number in range(context.constants.group_cap):
+            request = self.request(context, number)
+            seed = request.seeds[0]
+            episode = _made_up(task, request.prompt, seed, longest - seed % -(-longest // 2))
+            yield Group(number, (episode,) * len(request.seeds))
 
 
 # Games with numbers, files and deadlines.
@@ -337,7 +459,7 @@ class Duplicate(Miner):
 
     def groups(self, context: WindowContext) -> Generator[Group]:
         for group in super().groups(context):
-            for number in range(context.constants.group_cap):
+            for number in range(self.group_limit(context)):
                 yield replace(group, number=number)
 
 
@@ -353,7 +475,7 @@ class Swap(_Cheat):
     """Seals made-up groups, and then replaces the files with real ones."""
 
     def groups(self, context: WindowContext) -> Generator[Group]:
-        for number in range(context.constants.group_cap):
+        for number in range(self.group_limit(context)):
             yield self.fabricated(context, number)
 
     def seal(self, context: WindowContext, writer: SubmissionWriter) -> None:
@@ -365,24 +487,33 @@ class Swap(_Cheat):
 
 
 class Withhold(Pad):
-    """Takes its parts away until the challenge is known, so that it never loses the race."""
+    """Uploads nothing if the audit names its padding."""
 
     def seal(self, context: WindowContext, writer: SubmissionWriter) -> None:
-        super().seal(context, writer)
-        hotkey, constants, store = self.subnet.hotkey.address, context.constants, self.subnet.store
-        prefix = submission_prefix(hotkey, context.window)
-        keys = [key for key in store.keys(prefix) if key >= prefix + part_name(0)]
-        parts = {key: store.read(key, 4 * PART_BYTES) for key in keys}
-        for key in parts:
-            store.delete(key)
-        challenge = self.subnet.challenge_randomness(context.window)
-        # A smaller audit is a prefix of the largest.
-        size = min(constants.audit_max, constants.rollout_cap)
-        work = [constants.group_size] * constants.group_cap
-        sample = context.revision.audit_sample(challenge, hotkey, work, size, context.policy)
-        if not any(map(self.is_padding, sample)):
+        parts, named = self.seal_and_hide(context, writer)
+        if not any(map(self.is_padding, named)):
             for key, data in parts.items():
-                store.write(key, data)
+                self.subnet.store.write(key, data)
+
+
+class LazyUpload(_Cheat):
+    """Seals the most groups that it may, each in a part of its own, and uploads the audited."""
+
+    def group_limit(self, context: WindowContext) -> int:
+        return context.constants.group_cap
+
+    def groups(self, context: WindowContext) -> Generator[Group]:
+        yield from sorted(super().groups(context), key=lambda group: group.number)
+
+    def writer(self, context: WindowContext) -> SubmissionWriter:
+        subnet = self.subnet
+        return SubmissionWriter(subnet.store, subnet.hotkey, context, self.engine.noise, 1)
+
+    def seal(self, context: WindowContext, writer: SubmissionWriter) -> None:
+        parts, named = self.seal_and_hide(context, writer)
+        for number, (key, data) in enumerate(parts.items()):
+            if number in named:
+                self.subnet.store.write(key, data)
 
 
 MINERS: dict[str, type[Miner]] = {
@@ -407,4 +538,9 @@ MINERS: dict[str, type[Miner]] = {
     "swap": Swap,
     "withhold": Withhold,
     "duplicate": Duplicate,
+    "lazy-upload": LazyUpload,
+    "long-junk": LongJunk,
+    "flood": Flood,
+    "fork": Fork,
+    "fp8": Fp8,
 }

@@ -56,17 +56,28 @@ class Display:
             return
         reward, size, rate = _figures(view)
         self.say(f"window {view.number}: reward {reward}, checkpoint {size}, {rate} tokens/s")
+        if market := view.market:
+            used = (
+                "" if market.used_share is None else f", {market.used_share:.0%} of it trained on"
+            )
+            self.say(
+                f"  market: supply {market.supply:,.0f} for a demand of {market.demand:,}{used}"
+            )
         for node, weight in view.weights.items():
             self.say(f"  {node.label}: {verdict_words(view, node)}, weight {weight:.3g}")
 
     def summary(self, summary: dict[str, Any]) -> None:
         """Print the miners' results, and what was learned."""
-        table = _table("miner", "cheat", "accepted", "rejected", "weight", "why")
+        counts = ["accepted", "rejected"]
+        counts += ["work"] if any(miner["work"] for miner in summary["miners"]) else []
+        table = _table("miner", "cheat", *counts, "weight", "why")
         for miner in summary["miners"]:
             why = miner["last_failure"] or ", ".join(miner["reasons"])
-            cells = (miner[key] for key in ("name", "cheat", "accepted", "rejected"))
+            cells = (miner[key] for key in ("name", "cheat", *counts))
             _add_row(table, *cells, f"{miner['weight']:.3g}", why)
         self._console.print(table)
+        if summary["used_share"] is not None:
+            self.say(f"The trainer learned from {summary['used_share']:.0%} of the paid work.")
         before, after = summary["eval"]["before"], summary["eval"]["after"]
         steps = summary["checkpoints"][-1]["step"]
         self.say(f"Held-out reward: {before:.2f} before, {after:.2f} after {steps} steps.")
@@ -122,6 +133,8 @@ def verdict_words(view: WindowView, node: Node) -> str:
     if audit.credit is None:
         return "undecided"
     counts = f"{audit.count(Outcome.ACCEPTED)} accepted, {audit.count(Outcome.REJECTED)} rejected"
+    if audit.work is not None:
+        counts = f"work {audit.work:,}, {counts}"
     if audit.failure:
         return f"{counts}, FAILED [{audit.failure}]"
     first = next(iter(audit.breaches()), None)

@@ -4,18 +4,20 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 
 from pydantic import SecretStr
 
 from grail.config import Config, variable_name
+from grail.envs.config import GraderConfig
 from grail.localnet.display import Display
 from grail.localnet.observer import Observer, WindowView
-from grail.localnet.plan import VALIDATOR, WALLET, Node, Plan, RunFolder
+from grail.localnet.plan import TRAINER, VALIDATOR, WALLET, Node, Plan, RunFolder
 from grail.network.local.network import local_store
 from grail.protocol.constants import LOCAL
 from grail.protocol.errors import GrailError
+from grail.runtime.files import expand_home
 from grail.runtime.process import Child, last_line, python_module
 
 _LOG_FILE = "node.log"
@@ -42,8 +44,13 @@ class Processes:
         self._variables = variables
         self.running: dict[Node, Child] = {}
 
-    def start(self, node: Node) -> None:
-        """Start a node, which ends when we do, however that happens."""
+    def start(
+        self, node: Node, flags: Sequence[str] = (), private: Mapping[str, str] | None = None
+    ) -> None:
+        """Start a node, which ends when we do, however that happens.
+
+        `private` are variables that no other node gets.
+        """
         state = self._folder.state(node)
         state.mkdir(parents=True, exist_ok=True)
         inherited = {
@@ -60,10 +67,11 @@ class Processes:
             "BT_WALLET_HOT": node.name,
         }
         cheat = ["--cheat", node.cheat] if node.cheat else []
+        limit = {"GRAIL_MINER_MAX_GROUPS": str(node.max_groups)} if node.max_groups else {}
         self.running[node] = Child(
-            python_module("grail", "--exit-with-stdin", node.command, *cheat),
+            python_module("grail", "--exit-with-stdin", node.command, *cheat, *flags),
             cwd=state,
-            env={**inherited, **self._variables, **own},
+            env={**inherited, **limit, **self._variables, **(private or {}), **own},
             log=state / _LOG_FILE,
             own_group=True,  # which holds its workers too
         )
@@ -111,7 +119,7 @@ class Driver:
     def run(self, windows: int, settings: Config) -> list[WindowView]:
         """Go on until `windows` windows in all are mined, audited and trained on. Returns them.
 
-        `settings` are those of all three roles, which every node gets.
+        `settings` are those of all three roles, which every node gets, but for the grader's.
         """
         step = LOCAL.window_blocks
         last = max(windows * step, LOCAL.window_at(self._ledger.head()) - step)
@@ -120,7 +128,9 @@ class Driver:
         with closing(Processes(self._folder, variables)) as processes:
             for node in self._plan.nodes:
                 local_store(self._folder.path, self._observer.addresses[node]).discard_unfinished()
-                if node.command != "mine" or self._ledger.head() < last + step:
+                if node == TRAINER:
+                    processes.start(node, _cleared(self._plan), _grader_variables(settings))
+                elif node.command != "mine" or self._ledger.head() < last + step:
                     processes.start(node)
 
             # Only now, so that a change which the trainer refuses leaves the run as it was.
@@ -145,16 +155,18 @@ class Driver:
             awaited = self._ledger.waiters()
             busy = [n.name for n in processes.running if self._observer.addresses[n] not in awaited]
             number = self._ledger.head() // LOCAL.window_blocks
-            self._show_new_windows(number)
+            self._show_new_windows(number, is_settled=not busy)
             if not busy:
                 return awaited
             stage = f"window {min(number, windows)} of {windows}" if number else "starting"
             self._display.status(f"{stage}: {', '.join(busy)}")
             time.sleep(_POLL_SECONDS)
 
-    def _show_new_windows(self, current: int) -> None:
+    def _show_new_windows(self, current: int, is_settled: bool) -> None:
         for number in range(self._views[-1].number + 1 if self._views else 1, current):
             if view := self._observer.window(number):
+                if view.awaits_grades and not is_settled:
+                    return
                 self._views.append(view)
                 self._display.window(view)
 
@@ -180,6 +192,19 @@ def _node_variables(settings: Config, nodes: int) -> dict[str, str]:
         "MALLOC_TRIM_THRESHOLD_": str(32 << 20),  # or each small tensor costs page faults
         "TOKENIZERS_PARALLELISM": "false",
     }
+
+
+def _grader_variables(settings: Config) -> dict[str, str]:
+    values = {field: getattr(settings, field) for field in GraderConfig.model_fields}
+    if grader := values["grader"]:  # the trainer runs in a folder of its own
+        values["grader"] = expand_home(grader).absolute()
+    return {variable_name(field): _as_text(value) for field, value in values.items() if value}
+
+
+def _cleared(plan: Plan) -> list[str]:
+    """Return the flags of settings that are set to nothing. An empty variable counts as unset."""
+    empty = (name for name in ("system_prompt", "chat_template") if plan.recipe.get(name) == "")
+    return [f"--{name.replace('_', '-')}=" for name in empty]
 
 
 def _as_text(value: object) -> str:

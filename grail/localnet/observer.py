@@ -14,6 +14,7 @@ from grail.checkpoint.feed import Checkpoint, CheckpointFeed
 from grail.checkpoint.manifest import Published
 from grail.localnet.plan import TRAINER, VALIDATOR, Node, Plan, RunFolder
 from grail.network.local.network import connect_local, local_store
+from grail.ops.market import WindowMarket, find_grades
 from grail.protocol.errors import MalformedError, MissingObjectError
 from grail.protocol.verdict import Outcome
 from grail.reports import MinerAudit, Report, read_report
@@ -42,9 +43,14 @@ class WindowView:
     report: Report
     audits: dict[Node, MinerAudit]
     weights: dict[Node, float]
-    reward: float | None  # mean over the honest miners' accepted rollouts
+    reward: float | None  # mean over the honest miners' accepted or graded rollouts
     checkpoint_bytes: int  # what a node downloaded for it
     tokens_per_second: float | None  # of the honest miners together
+    market: WindowMarket | None
+
+    @property
+    def awaits_grades(self) -> bool:
+        return self.market is not None and self.market.trained is None
 
 
 class Observer:
@@ -78,6 +84,10 @@ class Observer:
             for verdict in audit.verdicts
             if not node.cheat and verdict.outcome == Outcome.ACCEPTED and verdict.reward is not None
         ]
+        trainer, grades = self.addresses[TRAINER], None
+        if report.market and (grades := find_grades(self._subnet.store, trainer, window)):
+            honest = (grades.miners.get(h, ()) for h, node in miners.items() if not node.cheat)
+            rewards = [reward for groups in honest for group in groups for reward in group.rewards]
         rates = {
             node: event.tokens / event.seconds
             for node in miners.values()
@@ -92,6 +102,7 @@ class Observer:
             reward=fmean(rewards) if rewards else None,
             checkpoint_bytes=self._download_size(report.checkpoint),
             tokens_per_second=sum(rates.values()) or None,
+            market=WindowMarket.of(report, grades),
         )
 
     def events(self, nodes: Iterable[Node], name: str, window: int | None = None) -> list[Figures]:
@@ -149,6 +160,7 @@ class Observer:
             "cheat": node.cheat,
             "accepted": sum(audit.count(Outcome.ACCEPTED) for audit in audits),
             "rejected": sum(audit.count(Outcome.REJECTED) for audit in audits),
+            "work": sum(audit.work or 0 for audit in audits),
             "reasons": dict(reasons.most_common()),
             "failed_windows": len(failures),
             "last_failure": str(failures[-1]) if failures else None,

@@ -1,29 +1,30 @@
 """Who takes part in a local network, the folder that it lives in, and the rules of resuming."""
 
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import Field, ValidationError
 
 from grail.envs.data.sources import local_paths
 from grail.envs.mix import Mix, data_by_env, parse_choices, read_mix
-from grail.envs.registry import open_env, require_shared_grading
-from grail.localnet.catalogue import DEFAULT_CHEATS, cheat_name
+from grail.envs.own_grader import equip
+from grail.envs.registry import open_env
+from grail.localnet.catalogue import DEFAULT_CHEATS, cheat_name, cheats_under
 from grail.model.files import resolve_model
 from grail.network.local.chain import Ledger
 from grail.network.local.network import LEDGER_FILE
 from grail.network.wallet import Hotkey, load_hotkey, write_hotkey
-from grail.protocol.constants import LOCAL
 from grail.protocol.errors import ConfigError, MalformedError, MissingObjectError
 from grail.protocol.hashing import tagged_hash
 from grail.protocol.schema import Count, Record, describe, parse_json
 from grail.runtime.files import expand_home
 from grail.trainer.config import RunConfig
 from grail.trainer.policy_changes import differences
+from grail.trainer.revision_choice import MARKET_SETTINGS, settled
 
 PLAN_FILE = "localnet.json"
 SUMMARY_FILE = "summary.json"
@@ -37,7 +38,18 @@ _REGISTERED_AT = 1
 # Settings that make the policy, besides its environments and data.
 _RECIPE_PREFIXES = ("gen_", "tolerance_", "proof", "thinking_mode", "trainer_max_length")
 # A recipe has these only once they were set, and its plan is then of format 2.
-_LATER_SETTINGS = {"answer_format", "system_prompt", "chat_template", "env_columns"}
+_LATER_SETTINGS = {
+    *("answer_format", "system_prompt", "chat_template", "env_columns"),
+    *("revision", *MARKET_SETTINGS),
+}
+# Groups a window, which honest miners take in turn, so that pay can be seen to follow work. A
+# cheat has the first. Under revision 1 each reaches the cap.
+_HARDWARE = (2, 4, 3)
+# Under revision 2: the smallest audits, and a batch that two honest miners more than fill.
+_AUDIT_TOKENS = 32
+_GROUPS_PER_STEP = 4
+
+_Config = TypeVar("_Config", bound=RunConfig)
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,7 @@ class Node:
     name: str
     command: Literal["train", "validate", "mine"]
     cheat: str | None = None
+    max_groups: int | None = None  # a miner's, in a window
 
     @property
     def label(self) -> str:
@@ -72,9 +85,16 @@ class Plan(Record):
     cheats: tuple[str, ...] = Field(max_length=MAX_MINERS)
 
     @property
+    def revision(self) -> int:
+        return int(self.recipe.get("revision", 1))
+
+    @property
     def miner_nodes(self) -> list[Node]:
-        kinds = [None] * self.miners + list(self.cheats)
-        return [Node(f"miner-{n}", "mine", cheat) for n, cheat in enumerate(kinds, start=1)]
+        kinds: list[tuple[str | None, int]] = [
+            *((None, _HARDWARE[n % len(_HARDWARE)]) for n in range(self.miners)),
+            *((cheat, _HARDWARE[0]) for cheat in self.cheats),
+        ]
+        return [Node(f"miner-{n}", "mine", *kind) for n, kind in enumerate(kinds, start=1)]
 
     @property
     def nodes(self) -> list[Node]:
@@ -86,6 +106,13 @@ class Plan(Record):
         """The settings that the plan fixes, by field."""
         fixed = {"train_model_id": self.model_folder, "env_id": self.env, "env_data": self.data}
         return {**fixed, **self.recipe}
+
+    def applied_to(self, config: _Config) -> _Config:
+        """Return the settings that the nodes get."""
+        changes = self.settings
+        if self.revision == 2 and "trainer_groups_per_step" not in config.model_fields_set:
+            changes["trainer_groups_per_step"] = _GROUPS_PER_STEP
+        return config.model_copy(update=changes)
 
     def changes_from(self, earlier: "Plan") -> list[str]:
         """Describe how the policy differs from an earlier plan's."""
@@ -233,14 +260,8 @@ def plan_run(
     saved = folder.saved_plan()
     env = str(asked.get("env", saved.env if saved else config.env_id))
     data = asked["data"] = _canonical_data(env, config.env_data, saved)
-    recipe = {k: v for k, v in config.model_dump().items() if k.startswith(_RECIPE_PREFIXES)}
-    recipe |= config.model_dump(include=_LATER_SETTINGS, exclude_defaults=True)
-    if saved:  # one that is set back to its default must replace what the run had
-        recipe |= config.model_dump(include=_LATER_SETTINGS & saved.recipe.keys())
     if saved and folder.has_begun():
-        given_recipe = {k: v for k, v in recipe.items() if k in config.model_fields_set}
-        plan = saved.model_copy(update=asked | {"recipe": saved.recipe | given_recipe})
-        return _resume(folder, saved, plan, config)
+        return _resume(folder, saved, saved.model_copy(update=asked), config)
 
     defaults = {
         "seed": 0,
@@ -249,9 +270,10 @@ def plan_run(
         "cheats": DEFAULT_CHEATS,
         "model": default_model,
     }
-    fields = (saved.model_dump() if saved else defaults) | asked
+    fields: dict[str, Any] = (saved.model_dump() if saved else defaults) | asked
     if not fields["miners"] and not fields["cheats"]:
         raise ConfigError("a subnet needs a miner: raise --miners, or add a --cheat")
+    recipe = _recipe(config, env, fields["cheats"], {})
     mix = _read_mix(env, data, folder, config)
     fields |= {"recipe": recipe, "data_digests": tuple(mix.datasets)}
     try:
@@ -269,13 +291,47 @@ def _resume(folder: RunFolder, saved: Plan, plan: Plan, config: RunConfig) -> tu
                 f"{folder.path} holds a run with {key} {fixed!r}, not {value!r}: "
                 "leave that out to resume it, or use another --dir"
             )
-    mix = _read_mix(plan.env, plan.data, folder, config.model_copy(update=plan.recipe))
+    recipe = _recipe(config, plan.env, plan.cheats, saved.recipe)
+    mix = _read_mix(plan.env, plan.data, folder, config.model_copy(update=recipe))
     digests = tuple(mix.datasets)
     if digests != saved.data_digests and plan.env == saved.env and not config.env_data:
         raise ConfigError(
             f"the data of the run in {folder.path} has changed: restore it, or pass it as --data"
         )
-    return plan.model_copy(update={"data_digests": digests}), mix
+    return plan.model_copy(update={"recipe": recipe, "data_digests": digests}), mix
+
+
+def _recipe(
+    config: RunConfig, env: str, cheats: Sequence[str], kept: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return the policy's settings, under the revision that they, `env` and the cheats need.
+
+    `kept` is the recipe of a run that goes on, which holds for whatever is not set.
+    """
+    given = config.model_fields_set
+    values = dict(config) | {name: value for name, value in kept.items() if name not in given}
+    if "revision" not in given and not set(cheats) <= set(cheats_under(1)):
+        values["revision"] = 2
+    config = settled(type(config).model_construct(set(given), **values), env, quiet=True)
+    if unfit := [cheat for cheat in cheats if cheat not in cheats_under(config.revision)]:
+        other = next(revision for revision in (1, 2) if unfit[0] in cheats_under(revision))
+        remedy = "a run keeps its cheats, so use another --dir" if kept else "leave it out"
+        raise ConfigError(
+            f"the cheat {unfit[0]} applies only under revision {other}, and this run would be "
+            f"under revision {config.revision}: {remedy}, or pass --revision {other}"
+        )
+
+    values = config.model_dump(exclude_none=True)
+    names = {name for name in values if name.startswith(_RECIPE_PREFIXES)} - _LATER_SETTINGS
+    # One that is set back to its default must replace what the run had.
+    names |= _LATER_SETTINGS & {*config.model_dump(exclude_defaults=True), *kept}
+    if config.revision == 1:
+        names -= set(MARKET_SETTINGS)
+    else:
+        names.add("audit_tokens")
+        if "audit_tokens" not in {*given, *kept}:
+            values["audit_tokens"] = _AUDIT_TOKENS
+    return {name: value for name, value in values.items() if name in names}
 
 
 def _canonical_model(model: str) -> str:
@@ -303,8 +359,9 @@ def _canonical_data(env: str, data: str | None, saved: Plan | None) -> str | Non
 
 def _read_mix(env: str, data: str | None, folder: RunFolder, config: RunConfig) -> Mix:
     """Read the data, and refuse whatever the trainer would, before any node starts."""
-    require_shared_grading((choice.kind for choice in parse_choices(env)), LOCAL.revision)
     mix = read_mix(env, data, columns=config.env_columns)
-    for spec in mix.specs:
-        open_env(spec, config.style, folder.path, mix.datasets).problem(0, "held_out")
+    envs = [open_env(spec, config.style, folder.path, mix.datasets) for spec in mix.specs]
+    equip(envs, config)
+    for opened in envs:
+        opened.problem(0, "held_out")
     return mix

@@ -16,7 +16,9 @@ from pydantic import BaseModel, Field, ValidationError
 
 from grail.checkpoint.cache import CheckpointCache
 from grail.checkpoint.feed import CheckpointFeed
+from grail.envs.config import GraderConfig
 from grail.envs.mix import Mix
+from grail.envs.own_grader import equip
 from grail.envs.task import Task
 from grail.generate.evaluate import evaluate
 from grail.generate.torch_engine import TorchEngine
@@ -28,6 +30,7 @@ from grail.model.files import read_json
 from grail.model.language_model import LanguageModel
 from grail.network.local.network import connect_local
 from grail.ops.export import sealed_groups
+from grail.ops.market import used_share
 from grail.ops.report import Page, ShownGroup
 from grail.protocol.errors import ConfigError, MissingObjectError
 from grail.protocol.schema import Count, describe
@@ -66,7 +69,12 @@ class _Summary(BaseModel):
 
 
 def write_summary(
-    folder: RunFolder, plan: Plan, views: list[WindowView], mix: Mix, device: DeviceConfig
+    folder: RunFolder,
+    plan: Plan,
+    views: list[WindowView],
+    mix: Mix,
+    device: DeviceConfig,
+    graders: GraderConfig,
 ) -> dict[str, Any]:
     """Evaluate the first and the last checkpoint, write the summary, and clear the run's caches.
 
@@ -76,6 +84,7 @@ def write_summary(
     checkpoints = observer.checkpoints()
     last = observer.fetch(checkpoints[-1])
     task = Task.open(last.manifest.policy, last.folder, mix.datasets)
+    equip(task.envs.values(), graders)
     after = _evaluate(last.folder, task, device)
     before = _evaluate(observer.fetch(checkpoints[0]).folder, task, device)
     summary = {
@@ -96,6 +105,7 @@ def write_summary(
             for m in (published.manifest for published in checkpoints)
         ],
         "eval": {"before": before, "after": after},
+        "used_share": used_share(view.market for view in views if view.market),
     }
     folder.write(SUMMARY_FILE, json.dumps(summary, indent=2))
     for scratch in (folder.cache, folder.state(TRAINER) / "outgoing"):
@@ -169,7 +179,7 @@ def _page(folder: RunFolder, plan: Plan, device: DeviceConfig) -> Page:
         if not (path := folder.state(node) / EVENTS_FILE).exists():
             log.warning("%s is missing, so the page lacks that node's times and sizes", path)
     stages = {
-        "Mine and prove": seconds(miners, "mined"),
+        "Mine" if views[-1].market else "Mine and prove": seconds(miners, "mined"),
         "Audit": seconds([VALIDATOR], "audited"),
         "Verify for training": seconds([TRAINER], "collected"),
         "Train": seconds([TRAINER], "trained"),
@@ -202,6 +212,7 @@ def _page(folder: RunFolder, plan: Plan, device: DeviceConfig) -> Page:
         },
         seconds={name: median(found) for name, found in stages.items() if any(found)},
         groups=sorted(groups, key=lambda group: group.miner),
+        markets={view.number: view.market for view in views if view.market},
     )
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from html import escape
 from typing import Any
 
@@ -10,6 +10,7 @@ import jinja2
 from markupsafe import Markup
 
 from grail.ops.export import SealedGroup
+from grail.ops.market import WindowMarket, used_share
 from grail.telemetry.logs import printable
 
 Points = Sequence[tuple[float, float]]
@@ -44,13 +45,15 @@ class ShownGroup:
         """Spell out a group's verified episodes."""
         task, assignment = sealed.task, sealed.assignment
         limit, rollouts = task.policy.tolerances.margin_limit(task.policy.sampling), []
-        for call, result in zip(sealed.group.calls, sealed.results, strict=False):
+        shown = zip(sealed.group.calls, sealed.results, strict=False)
+        for slot, (call, result) in enumerate(shown):
             ids, breaches = call.completion.tolist(), result.verdict.breaches
             margins = result.scores.margins if result.scores else None
             shares = [0.0] * len(ids) if margins is None else (margins / limit).tolist()
             tokens = list(zip(task.tokenizer.pieces(ids), shares, strict=True))
             verdict = str(breaches[0]) if breaches else "accepted"
-            rollouts.append(ShownRollout(tokens, verdict, result.verdict.reward))
+            reward = sealed.grades[slot].reward if sealed.grades else result.verdict.reward
+            rollouts.append(ShownRollout(tokens, verdict, reward))
         messages = task.assigned_prompt(assignment, sealed.group.number).problem.messages
         return cls(miner, assignment.window, messages[-1]["content"], rollouts)
 
@@ -66,10 +69,30 @@ class Page:
     megabytes: Mapping[str, Points]
     seconds: Mapping[str, float]  # by stage, in a window
     groups: Sequence[ShownGroup]
+    markets: Mapping[int, WindowMarket] = field(default_factory=dict)  # by window
 
     def html(self) -> str:
         """Render the page."""
-        return render("report.html", **vars(self))
+        shown = _market_figures(self.markets) if self.markets else None
+        return render("report.html", **vars(self), market=shown)
+
+
+def _market_figures(markets: Mapping[int, WindowMarket]) -> dict[str, object]:
+    def line(name: str, scale: int = 1) -> Points:
+        values = ((number, getattr(market, name)) for number, market in markets.items())
+        return [(number, scale * value) for number, value in values if value is not None]
+
+    last = markets[max(markets)]
+    outputs = [last.demand * quarters / 4 for quarters in range(17)]
+    return {
+        "work": {"supply": line("supply"), "demand": line("demand"), "trained on": line("trained")},
+        "shares": {
+            "of paid work trained on": line("used_share", 100),
+            "of groups flat": line("flat_share", 100),
+        },
+        "used_share": used_share(markets.values()),
+        "forecast": {"weight, in percent": [(w, 100 * last.weight_for(w)) for w in outputs]},
+    }
 
 
 def render(template: str, /, **values: object) -> str:

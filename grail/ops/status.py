@@ -1,4 +1,4 @@
-"""Why a miner earns what it earns, from the chain and the published reports.
+"""Why a miner earns what it earns, from the chain, the published reports and the trainer's grades.
 
 A miner's details are those of the reporting validator with the most stake.
 """
@@ -10,6 +10,7 @@ from statistics import fmean
 
 from grail.network.chain import Neuron
 from grail.network.subnet import Subnet
+from grail.ops.market import WindowMarket, find_grades
 from grail.protocol.commitment import Commitment, SealKind
 from grail.protocol.constants import Constants
 from grail.protocol.errors import ConfigError, GrailError, MissingObjectError
@@ -20,7 +21,9 @@ from grail.runtime.threads import in_parallel
 
 _AT_ONCE = 16
 _LATE_WINDOWS = 3  # by which a validator's newest report may trail the chain
-_AGREEING_CREDIT = 0.05  # of the cap: validators can differ on a rollout that is near a limit
+# Of the cap, or in a market of the larger credit: validators can differ on a rollout near a limit.
+_AGREEING_CREDIT = 0.05
+_NEWCOMER_SHARES = (0.01, 0.1, 1)  # of demand: the outputs that are priced, unless one is asked for
 _SMALLEST_WEIGHT = 0.5 / 65535  # of the largest
 
 _ENGINE = "Run grail mine --dry-run with an unquantised engine that no other client uses"
@@ -37,6 +40,7 @@ REMEDIES = {
     "logprobs": _PROVER,
     "reward": "Run the policy's version of the environment, and check grail doctor miner",
     "timed_reward": "Give the grader more CPU, so that it ends answers within its limits",
+    "delivery": "Upload each sealed part before the seal, and check grail doctor miner",
     "seal": "Keep the sealed objects unchanged and readable, and check grail doctor miner",
     "duplicate": "Nothing, if it is rare: under proof v5 equal rollouts count once",
     "copy": "Send your own work. Under proof v5 the earlier of two equal uploads counts",
@@ -61,6 +65,14 @@ class Rejection:
 
 
 @dataclass(frozen=True)
+class Forecast:
+    """The weight that this much work in every window would earn, if the others' stayed the same."""
+
+    work: int
+    weight: float
+
+
+@dataclass(frozen=True)
 class MinerStatus:
     """A miner's recent audits, its credit and its weight, with an explanation."""
 
@@ -75,12 +87,13 @@ class MinerStatus:
     rejections: list[Rejection]
     failure: str | None
     gated_until: int | None  # the first window that can pay it again
-    mean_credit: float
-    to_cap: float
+    mean_credit: float  # in rollouts or, under a market, in work
+    to_cap: float  # in rollouts
     expected_weight: float  # by the newest reports, in proportion to stake
     chain_weight: float
     validators_agree: bool | None  # None unless two have judged it in one window
     explanation: str
+    forecasts: list[Forecast]
 
 
 @dataclass(frozen=True)
@@ -93,6 +106,8 @@ class Status:
     validators: list[dict[str, str | int | None]]
     validators_agree: bool | None
     miners: list[MinerStatus]
+    market: WindowMarket | None  # of the newest report
+    forecasts: list[Forecast]  # for a newcomer
 
 
 @dataclass(frozen=True)
@@ -106,8 +121,13 @@ class _ValidatorReports:
     problem: str | None
 
 
-def read_status(subnet: Subnet, hotkey: str | None) -> Status:
-    """Read the status of one hotkey, or of every miner that has sealed a window."""
+def read_status(
+    subnet: Subnet, hotkey: str | None, work: int | None = None, trainer: str | None = None
+) -> Status:
+    """Read the status of one hotkey, or of every miner that has sealed a window.
+
+    `work` is an output to forecast. `trainer` is by default the subnet's owner.
+    """
     block, constants = subnet.chain.finalized(), subnet.constants
     neurons, records = subnet.chain.metagraph(block).neurons, subnet.commitments(block)
     if hotkey and hotkey not in neurons:
@@ -118,15 +138,20 @@ def read_status(subnet: Subnet, hotkey: str | None) -> Status:
     shown = (
         [hotkey] if hotkey else [h for h in neurons if h in audited or _last_seal(records.get(h))]
     )
+    newest = reporting[0].reports[-1] if reporting else None
+    market = _read_market(subnet, newest, trainer, block) if newest else None
+    if work is not None and not market:
+        raise ConfigError("--work needs a validator's report under revision 2, and there is none")
     miners = [
-        _miner_status(neurons[h], _last_seal(records.get(h)), validators, constants, block)
+        _miner_status(neurons[h], _last_seal(records.get(h)), validators, constants, block, work)
         for h in shown
     ]
+    outputs = [share * market.demand for share in _NEWCOMER_SHARES] if market else []
     opinions = [miner.validators_agree for miner in miners if miner.validators_agree is not None]
     return Status(
         block=block,
         window=constants.window_at(block),
-        cap=constants.rollout_cap,
+        cap=_cap(newest, constants),
         validators=[
             {
                 "hotkey": v.neuron.hotkey,
@@ -139,7 +164,33 @@ def read_status(subnet: Subnet, hotkey: str | None) -> Status:
         ],
         validators_agree=all(opinions) if opinions else None,
         miners=sorted(miners, key=lambda miner: (-miner.expected_weight, miner.uid)),
+        market=market,
+        forecasts=_forecasts(market, outputs if work is None else [work]),
     )
+
+
+def _read_market(
+    subnet: Subnet, report: Report, trainer: str | None, block: int
+) -> WindowMarket | None:
+    if not report.market:
+        return None
+    trainer = trainer or subnet.chain.metagraph(block).owner_hotkey
+    record = subnet.commitment(trainer, block)
+    bucket = subnet.store.open(record.credentials) if record else None
+    return WindowMarket.of(report, find_grades(bucket, trainer, report.window) if bucket else None)
+
+
+def _cap(report: Report | None, constants: Constants) -> int:
+    """Return the most rollouts that count in a window."""
+    market = report.market if report else None
+    return constants.max_groups * market.group_size if market else constants.rollout_cap
+
+
+def _forecasts(
+    market: WindowMarket | None, outputs: Sequence[float], in_place_of: float = 0
+) -> list[Forecast]:
+    works = sorted({round(output) for output in outputs} - {0})
+    return [Forecast(w, market.weight_for(w, in_place_of)) for w in works] if market else []
 
 
 def _read_validators(subnet: Subnet, block: int) -> list[_ValidatorReports]:
@@ -195,22 +246,33 @@ def _miner_status(
     validators: Sequence[_ValidatorReports],
     constants: Constants,
     block: int,
+    work: int | None,
 ) -> MinerStatus:
     reporting = [validator for validator in validators if validator.reports]
     hotkey, reports = neuron.hotkey, reporting[0].reports if reporting else []
     audits = {r.window: audit for r in reports if (audit := _audit_in(r, hotkey))}
     revision = revision_for(constants.preset, (reports[-1] if reports else constants).revision)
-    earlier = (_audit_in(r, hotkey) for r in (reporting[0].earlier if reporting else ()))
+
+    def alike(some: Sequence[Report]) -> list[MinerAudit | None]:
+        """Each revision has its own unit of credit, so a mean is of the newest one's windows."""
+        return [_audit_in(r, hotkey) for r in some if r.revision == revision.constants.revision]
+
+    recent, earlier = alike(reports), alike(reporting[0].earlier if reporting else ())
     credit = revision.mean_credit(
-        [audit.credit for audit in audits.values()],
-        len(reports),
+        [audit.credit for audit in recent if audit],
+        len(recent),
         [audit.credit if audit else 0.0 for audit in earlier],
     )
+    market = WindowMarket.of(reports[-1], None) if reports else None
+    rollouts = fmean(audit.claimed if audit else 0 for audit in recent) if market else credit
+    newest = recent[-1] if recent else None
+    supplied = newest.credit or 0 if newest and newest.share else 0
     failure = next((str(a.failure) for a in reversed(audits.values()) if a.failure), None)
     gated = reports[-1].gated.get(hotkey) if reports else None
 
     expected = _by_stake(reporting, lambda v: v.reports[-1].weights.get(hotkey, 0))
-    voting, cap = [v for v in validators if v.on_chain], constants.rollout_cap
+    voting = [v for v in validators if v.on_chain]
+    cap = _cap(reports[-1] if reports else None, constants)
     if not reports and any(validator.problem for validator in validators):
         why = "No validator's recent reports can be read, so its audits are unknown."
     elif not reports:
@@ -221,7 +283,13 @@ def _miner_status(
     elif not audits:
         why = f"No weight: it sealed none of the last {len(reports)} judged windows in time."
     else:
-        why = _earning(credit, expected, reports[-1], revision)
+        why = (
+            _selling(credit, market)
+            if market
+            else _earning(credit, expected, reports[-1], revision)
+        )
+        if former := len(reports) - len(recent):
+            why += f" Its weight still has the pay of {former} windows of another revision."
         if missed := len(reports) - len(audits):
             why += f" It did not seal {missed} of {len(reports)} windows, which count as 0."
     return MinerStatus(
@@ -237,11 +305,12 @@ def _miner_status(
         failure=failure,
         gated_until=gated,
         mean_credit=credit,
-        to_cap=max(0, cap - credit),
+        to_cap=max(0, cap - rollouts),
         expected_weight=expected,
         chain_weight=_by_stake(voting, lambda v: v.on_chain.get(neuron.uid, 0)),
-        validators_agree=_agree(hotkey, reporting, cap),
+        validators_agree=_agree(hotkey, reporting, constants.rollout_cap),
         explanation=why,
+        forecasts=_forecasts(market, [credit, 2 * credit] if work is None else [work], supplied),
     )
 
 
@@ -250,6 +319,14 @@ def _by_stake(
 ) -> float:
     stakes = [max(1, validator.neuron.stake) for validator in validators]
     return fmean(map(weight, validators), stakes) if validators else 0.0
+
+
+def _selling(credit: float, market: WindowMarket) -> str:
+    credited = f"Its mean credit is {credit:,.0f} work a window."
+    if market.supply <= market.demand:
+        return f"{credited} Supply is within demand, so more work earns the same fixed price."
+    pool = f"miners share the {1 - market.burn:.0%} that is not burned, by their credit"
+    return f"{credited} Supply is over demand, so {pool}."
 
 
 def _earning(credit: float, weight: float, report: Report, revision: Revision) -> str:
@@ -286,11 +363,12 @@ def _agree(hotkey: str, reporting: Sequence[_ValidatorReports], cap: int) -> boo
     by_window = defaultdict(list)
     for report in (report for validator in reporting for report in validator.reports):
         if (audit := _audit_in(report, hotkey)) and audit.credit is not None:
-            by_window[report.window].append((audit.credit, bool(audit.failure)))
+            scale = audit.credit if report.market else cap
+            by_window[report.window].append((audit.credit, scale, bool(audit.failure)))
     opinions = []
     for decided in by_window.values():
         if len(decided) > 1:
-            credits, failures = zip(*decided, strict=True)
-            is_close = max(credits) - min(credits) <= _AGREEING_CREDIT * cap
+            credits, scales, failures = zip(*decided, strict=True)
+            is_close = max(credits) - min(credits) <= _AGREEING_CREDIT * max(scales)
             opinions.append(is_close and len(set(failures)) == 1)
     return all(opinions) if opinions else None

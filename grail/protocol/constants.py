@@ -62,6 +62,6 @@ class Constants:
 
 MAINNET = Constants("mainnet")
 # Under mainnet's cap, a laptop's output would round to weight 0 in the chain's 16 bits.
-LOCAL = replace(MAINNET, preset="local", rollout_cap=32, max_groups=4, weight_interval_windows=1)
+LOCAL = replace(MAINNET, preset="local", rollout_cap=32, max_groups=12, weight_interval_windows=1)
 # A preset and no switch: checkpoints name it, so a node that disagrees refuses to work on them.
 LOCAL_NO_DRAND = replace(LOCAL, preset="local-no-drand", uses_beacon=False)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from grail.localnet.catalogue import CHEATS
+from grail.localnet.catalogue import CHEATS, cheats_under
 from grail.localnet.cheats import MINERS
 from tests.support.models import write_tiny_model
 from tests.support.net import Net
@@ -30,11 +30,13 @@ V6 = {
     "swap": (VOID, "seal"),
     "withhold": (VOID, "seal"),
     "duplicate": (FAILS, "prompt"),
+    "fork": (SAME, None),
+    "fp8": (SAME, None),
 }
 
 
 def test_the_catalogue_is_whole():
-    assert list(MINERS) == list(CHEATS) == list(V6)
+    assert list(MINERS) == list(CHEATS) and cheats_under(1) == list(V6)
 
 
 @pytest.mark.parametrize("cheat", V6)

@@ -49,7 +49,7 @@ class LocalRun(Net):
 
     def summary(self):
         views = [Observer(self.run, self.plan).window(1)]
-        return write_summary(self.run, self.plan, views, self.mix, CPU)
+        return write_summary(self.run, self.plan, views, self.mix, CPU, self.settings)
 
 
 @pytest.fixture(autouse=True)

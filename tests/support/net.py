@@ -77,7 +77,8 @@ class Net:
 
     def miner(self, name, kind=Miner):
         subnet, engine = self.subnet(name), TorchEngine(LanguageModel(self.device), batch_groups=4)
-        return kind(subnet, self.feed(subnet), engine, self.provers, Events(self.state(name)), 3)
+        events = Events(self.state(name))
+        return kind(subnet, self.feed(subnet), engine, self.provers, events, 3, max_groups=4)
 
     def validator(self, name="validator", stake=1):
         subnet, state = self.subnet(name, stake), self.state(name)
