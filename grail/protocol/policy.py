@@ -115,6 +115,7 @@ class Market(Record):
     cost_length: CostLength  # the position at which a token is twice the work of the first
     audit_tokens: AuditTokens  # a validator's budget for one window
     outlier_rate: OutlierRate  # the share of honest tokens that may be over `margin`
+    fixed_demand: bool = False  # else the trainer moves it. No other node acts on this
 
 
 MAX_ENVS = 16

@@ -16,7 +16,6 @@ from grail.protocol.policy import (
     AuditTokens,
     Burn,
     CostLength,
-    Demand,
     GroupSize,
     Margin,
     MeanMargin,
@@ -97,8 +96,11 @@ class PolicyConfig(Config):
         le=2,
     )
     burn: Burn = setting(MAINNET.burn, "The share of the emission that miners never get")
-    demand: Demand | None = setting(
-        None, "The work a window that has a fixed price. While unset, what the trainer consumes"
+    demand: int = setting(
+        0,
+        "The work a window that has a fixed price. 0 is what the trainer consumes",
+        ge=0,
+        le=2**48,
     )
     group_size: GroupSize = setting(MAINNET.group_size, "The episodes of one problem")
     cost_length: CostLength | None = setting(

@@ -12,16 +12,20 @@ from grail.trainer.config import PolicyConfig
 _FLOPS_PER_BYTE = 140
 
 
-def market_of(config: PolicyConfig, model: Mapping[str, Any]) -> Market:
+def market_of(
+    config: PolicyConfig, model: Mapping[str, Any], earlier_demand: int | None = None
+) -> Market:
     """Return the market for a model with this `config.json`.
 
-    Unless the owner has set it, the demand is a default batch's, until an `Appetite` knows better.
+    Unless the owner has set it, the demand is the run's earlier one or else a default batch's,
+    until an `Appetite` knows better.
     """
     cost_length = config.cost_length or default_cost_length(model)
     typical = typical_group_work(config.group_size, config.gen_max_tokens, cost_length)
     return Market(
         burn=config.burn,
-        demand=config.demand or TrainConfig().groups_per_window * typical,
+        demand=config.demand or earlier_demand or TrainConfig().groups_per_window * typical,
+        fixed_demand=bool(config.demand),
         group_size=config.group_size,
         cost_length=cost_length,
         audit_tokens=config.audit_tokens,

@@ -160,7 +160,7 @@ class TrainerNode:
 
     def _follow_appetite(self) -> None:
         """Make the policy's demand what we consume, unless the owner has set it."""
-        if (market := self._policy.market) and self._run.config.demand is None:
+        if (market := self._policy.market) and not market.fixed_demand:
             market = market.model_copy(update={"demand": self._appetite.demand(self._policy)})
             self._policy = self._policy.model_copy(update={"market": market})
 
@@ -211,6 +211,7 @@ class TrainerNode:
         keep = self._run.config.trainer_keep_checkpoints
         while True:
             with self._subnet.retry_on_outage():  # which must not be taken for a loss
+                self._subnet.renew_read_keys()  # with revoked ones, nobody can fetch
                 lineage = self._feed.own() if announced_link(self._subnet) else None
                 return Recovery(self._feed, lineage, self._outgoing, run_id, keep)
 
@@ -227,7 +228,7 @@ class TrainerNode:
         self._policy, self._resting = task.policy, RestingRows(task, best)
         self._rested = self._resting.files()
         self._run.keep_private_rows(policy)
-        if policy and policy.market and recovery.is_same_run and self._run.config.demand is None:
+        if policy and policy.market and recovery.is_same_run and not self._run.config.demand:
             self._appetite.go_on_from(policy.market.demand)
         self._follow_appetite()
         self._side_files = self._run.side_files(source)

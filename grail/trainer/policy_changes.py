@@ -17,8 +17,10 @@ log = logging.getLogger(__name__)
 
 
 def settings_of(policy: Policy) -> dict[str, object]:
-    """Return the settings that give this policy, by field, but for its data and its demand."""
-    market = policy.market.model_dump(exclude={"demand"}) if policy.market else {}
+    """Return the settings that give this policy, by field, but for its data."""
+    market = policy.market.model_dump() if policy.market else {}
+    if market and not market.pop("fixed_demand"):
+        market["demand"] = 0
     return {
         "revision": policy.revision,
         **{name.replace("outlier", "tolerance_outlier"): v for name, v in market.items()},
@@ -125,7 +127,6 @@ def _fields(policy: Policy) -> dict[str, object]:
     """Flatten a policy. A field that has a setting goes by that name."""
     by_settings = {"envs", "sampling", "tolerances", "context_length", "market"}
     fields = settings_of(policy) | policy.model_dump(exclude=by_settings)
-    fields["demand"] = policy.market and policy.market.demand
     for spec in policy.envs:
         rest = spec.model_dump(exclude={"id", "variant", "weight", "label"})
         fields |= {f"{spec.key}.{name}": value for name, value in rest.items()}

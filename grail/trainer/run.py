@@ -162,13 +162,12 @@ class Run:
 
     def _open(self, folder: Path, config: RunConfig, mix: Mix) -> Task:
         model, longest = read_json(folder / CONFIG_FILE), config.trainer_max_length
-        config = config.model_copy(update={"demand": config.demand or self.kept_demand})
         context = model.get("max_position_embeddings")
         try:
             policy = Policy(
                 run_id=self.id,
                 revision=config.revision,
-                market=market_of(config, model) if config.revision == 2 else None,
+                market=market_of(config, model, self.kept_demand) if config.revision == 2 else None,
                 proof=config.proof,
                 envs=mix.specs,
                 sampling=Sampling(

@@ -230,7 +230,11 @@ def test_a_run_crosses_by_one_restart_and_trains_on_every_window(net, monkeypatc
     net.new_trainer(**two)
     assert newest(net) == announced and "the policy changes" not in caplog.text
     net.new_trainer(demand=77, **two)
-    assert newest(net).policy.market.demand == 77
+    net.new_trainer(**two)
+    market = newest(net).policy.market
+    assert (market.demand, market.fixed_demand) == (77, True)
+    net.new_trainer(demand=0, **two)
+    assert not newest(net).policy.market.fixed_demand
 
 
 def test_a_noisy_grader_fails_nobody_and_the_model_learns(tmp_path, tiny, provers, monkeypatch):
