@@ -77,6 +77,7 @@ def test_a_run_is_interrupted_resumed_and_summarised(tmp_path, tiny):
     (tmp_path / ".venv" / "bin").symlink_to(Path(sys.executable).parent)
     shown = [block for block in shell_blocks() if RUN in block or ".venv/bin/grail status" in block]
     script = "".join(shown).replace(SMOL, str(tiny)).replace("make ", "true ")
+    script = f'PATH="$PWD/.venv/bin:$PATH"\n{script}'
     result = subprocess.run(
         ["bash", "-e"], input=script, cwd=tmp_path, text=True, capture_output=True
     )
