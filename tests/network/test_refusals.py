@@ -56,6 +56,23 @@ def test_the_socket_and_its_heads_outlive_a_refusal_and_a_drop_waits_for_its_end
     assert methods(live).count("dial") == 1
 
 
+def test_an_archives_refusal_holds_up_only_the_calls_that_need_it(live):
+    with closing(Node(live.chain)) as archive:
+        chain = live.join("a", 0, archive_endpoints=archive.url).chain
+        old = chain.commit(b"old")
+        live.make_blocks(2)
+        live.node.pruned_below = old + 1
+        archive.limiter = Limiter(100, burst=20)
+        archive.limiter.closed_until = time.monotonic() + 600
+        for _ in range(2):
+            with pytest.raises(ThrottledError, match="429") as refusal:
+                chain.commitments(old)
+            assert 500 < refusal.value.retry_after <= 600
+        chain.commit(b"seal")
+        assert chain.own_commitment() == b"seal"
+        assert len(archive.seen) == methods(live).count("dial") == 1
+
+
 def test_a_call_of_many_requests_ends_though_the_burst_is_spent(live):
     node = live.join("v", 0, permit=True)
     live.node.limiter = Limiter(per_second=50, burst=1)

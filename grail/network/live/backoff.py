@@ -1,4 +1,4 @@
-"""The pause after an endpoint's refusal, which all of a node's requests and dials share."""
+"""The pause after an endpoint's refusal, which all requests and dials to it share."""
 
 import logging
 import math
@@ -6,6 +6,7 @@ import threading
 import time
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from typing import NamedTuple
 
 from grail.protocol.errors import OutageError
 
@@ -78,6 +79,13 @@ class BackOff:
             "that admits this host",
             self.pause_left if self._is_named else None,
         )
+
+
+class BackOffs(NamedTuple):
+    """An archive has its own, or its refusal of an old block would hold up a seal."""
+
+    node: BackOff
+    archive: BackOff
 
 
 def parse_retry_after(text: str | None) -> float | None:

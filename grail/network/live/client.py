@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -19,9 +18,11 @@ from bittensor._transport import SubstrateConnection
 from bittensor._transport.errors import RpcPolicyRejection
 from bittensor._transport.rpc import WsConnection, _default_connect
 
-from grail.network.live.backoff import BackOff, parse_retry_after
+from grail.network.live.backoff import BackOff, BackOffs, parse_retry_after
 
 IS_URGENT = ContextVar("is_urgent", default=False)
+# Those of the endpoints that a call has asked, so that it knows whose pause it is waiting out.
+MET_BACK_OFFS = ContextVar[list[BackOff]]("met_back_offs")
 
 _SUBMIT = "author_submitAndWatchExtrinsic"
 # The key of Timestamp.Now. By name it would cost two more requests, for the block's runtime.
@@ -36,9 +37,9 @@ def host_of(url: str) -> str:
 class Client(bt.Client):
     """A client that follows the node's heads, and dials only once it has a request to send."""
 
-    def __init__(self, url: str, archives: Sequence[str], back_off: BackOff) -> None:
+    def __init__(self, url: str, archives: Sequence[str], back_offs: BackOffs) -> None:
         self.head, self.final = Heads(self, finalized=False), Heads(self, finalized=True)
-        self.transport = _Substrate(url, archives, back_off, lambda: self.final.number)
+        self.transport = _Substrate(url, archives, back_offs, lambda: self.final.number)
         super().__init__(url, substrate=self.transport)
 
     async def stamp(self, number: int) -> tuple[bytes, int]:
@@ -91,16 +92,17 @@ class Heads:
 
 
 class _Substrate(bt.RpcSubstrate):
-    """Opens the node, and an archive if one is needed, under one back-off."""
+    """Opens the node, and an archive if one is needed, each under its own back-off."""
 
     def __init__(
-        self, url: str, archives: Sequence[str], back_off: BackOff, finalized: Callable[[], int]
+        self, url: str, archives: Sequence[str], back_offs: BackOffs, finalized: Callable[[], int]
     ) -> None:
         super().__init__(url, archive_endpoints=list(archives))
-        self._open = partial(_Socket, back_off=back_off, finalized=finalized)
+        self._back_offs, self._finalized = back_offs, finalized
 
     def _interface(self, endpoint: str, fallbacks: list[str]) -> SubstrateConnection:
-        return self._open(endpoint, fallbacks)
+        back_off = self._back_offs.node if endpoint == self.endpoint else self._back_offs.archive
+        return _Socket(endpoint, fallbacks, back_off, self._finalized)
 
 
 class _Socket(SubstrateConnection):
@@ -138,6 +140,8 @@ class _Socket(SubstrateConnection):
             raise
 
     async def _request(self, method: str, params: list[Any] | None = None) -> Any:
+        if self._back_off not in (met := MET_BACK_OFFS.get([])):
+            met.append(self._back_off)
         while True:
             while seconds := self._back_off.take_turn(IS_URGENT.get()):
                 await asyncio.sleep(seconds)

@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 import bittensor as bt
 from bittensor import settings as sdk
 
-from grail.network.live.backoff import BackOff, ThrottledError
-from grail.network.live.client import IS_URGENT, Client, host_of
+from grail.network.live.backoff import BackOff, BackOffs, ThrottledError
+from grail.network.live.client import IS_URGENT, MET_BACK_OFFS, Client, host_of
 from grail.protocol.errors import OutageError
 from grail.runtime.threads import in_background
 
@@ -60,18 +60,19 @@ def urgently() -> Iterator[None]:
 class _Session:
     """One client on an event loop of its own, so that closing it leaves no task behind."""
 
-    def __init__(self, url: str, archives: Sequence[str], back_off: BackOff) -> None:
-        self.url, self.client = url, Client(url, archives, back_off)
+    def __init__(self, url: str, archives: Sequence[str], back_offs: BackOffs) -> None:
+        self.url, self.client = url, Client(url, archives, back_offs)
         self._closing = asyncio.Event()
         self._loop = asyncio.new_event_loop()
         # The SDK leaves failed futures behind, whose errors our callers have had already.
         self._loop.set_exception_handler(lambda _, context: log.debug(context["message"]))
         in_background(self._serve)
 
-    def start(self, operation: Operation[_Result]) -> Future[_Result]:
-        """Start an operation on the loop, connecting first if need be."""
+    def start(self, operation: Operation[_Result], met: list[BackOff]) -> Future[_Result]:
+        """Start an operation on the loop. `met` gets the back-off of each endpoint that it asks."""
 
         async def run() -> _Result:
+            MET_BACK_OFFS.set(met)
             await self.client.transport.connect()
             return await operation(self.client)
 
@@ -103,7 +104,8 @@ class Connection:
         self._lock = threading.Lock()
         self._session: _Session | None = None
         self._failures = 0
-        self._back_off = BackOff(timeout / _PAUSES_PER_TIMEOUT)
+        first_pause = timeout / _PAUSES_PER_TIMEOUT
+        self._back_offs = BackOffs(BackOff(first_pause), BackOff(first_pause))
         self.block_seconds = 12.0  # until the chain has said
 
     def heights(self) -> tuple[int, int]:
@@ -134,17 +136,18 @@ class Connection:
 
         It has `seconds`, which count from the end of the back-off.
         """
+        met = [self._back_offs.node]
         with self._lock:
             url = self._endpoints[self._failures % len(self._endpoints)]
-            session = self._session or _Session(url, self._archives, self._back_off)
+            session = self._session or _Session(url, self._archives, self._back_offs)
             self._session = session
-            future = session.start(operation)
+            future = session.start(operation, met)
         try:
-            return self._await(what, future, seconds)
+            return self._await(what, future, seconds, met)
         except ThrottledError:
             raise
         except bt.RpcPolicyError:
-            raise self._back_off.error(what) from None
+            raise _longest(met).error(what) from None
         except bt.ChainError as error:
             why = self._explain(error)
             # The SDK gives this type to a failed handshake too, but then with no code.
@@ -162,13 +165,15 @@ class Connection:
         if session := self._session:
             self._discard(session)
 
-    def _await(self, what: str, future: Future[_Result], seconds: float) -> _Result:
+    def _await(
+        self, what: str, future: Future[_Result], seconds: float, met: list[BackOff]
+    ) -> _Result:
         started = time.monotonic()
         while not wait([future], _CHECK_SECONDS).done and not future.cancelled():
-            resumed = max(started, self._back_off.reads_resume)
+            resumed = max(started, _longest(met).reads_resume)
             if resumed - started > _REFUSED_TIMEOUTS * self.timeout:
                 future.cancel()
-                raise self._back_off.error(what)
+                raise _longest(met).error(what)
             if time.monotonic() - resumed > seconds:
                 raise TimeoutError
         return future.result()
@@ -187,3 +192,7 @@ class Connection:
         for url in (*self._endpoints, *self._archives):
             text = text.replace(url, host_of(url))
         return text[:200]
+
+
+def _longest(back_offs: Sequence[BackOff]) -> BackOff:
+    return max(back_offs, key=lambda back_off: back_off.reads_resume)
