@@ -73,7 +73,9 @@ class Validator:
         """Wait for a window's challenge and validate it. Safe to repeat after any interruption."""
         now_working_on(window)
         self._restore_history()
-        self.subnet.chain.wait_for(window + self.subnet.constants.audit_offset)
+        ready = window + self.subnet.constants.audit_offset
+        if self.subnet.chain.finalized() < ready:  # an old block may be pruned, which is a skip
+            self.subnet.chain.wait_for(ready)
         started = time.monotonic()
         if (audit := self._try_to_open(window)) is None:
             self._weights.update(window, None)
