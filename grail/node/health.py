@@ -11,7 +11,7 @@ from grail.telemetry.logs import printable
 
 IDLE_WINDOWS = 5
 _WORK = {
-    "miner": ("sealed", "sealed nothing"),
+    "miner": ("sealed", "sealed nothing in time"),
     "validator": ("audited", "decided no audit"),
     "trainer": ("published", "published nothing"),
 }
@@ -44,9 +44,8 @@ class WorkWatch(logging.Handler):
             self._warning = printable(message)[:_WARNING_LENGTH]
 
     def on_event(self, event: str, fields: Fields) -> None:
-        """Note useful work. An audit that decided no rollout is none, unless nobody had sealed."""
-        decided = event != "audited" or fields["accepted"] or fields["rejected"]
-        if event == self._event and (decided or not fields["miners"]):
+        """Note useful work."""
+        if event == self._event and _is_useful(event, fields):
             self._worked, self._warning = time.monotonic(), None
 
     def why_idle(self) -> str | None:
@@ -56,3 +55,10 @@ class WorkWatch(logging.Handler):
             return None
         cause = f"its last warning: {self._warning}" if self._warning else "it has logged no fault"
         return f"it has {self._lack} for {seconds:.0f} s, and {cause}"
+
+
+def _is_useful(event: str, fields: Fields) -> bool:
+    """A late seal is of no use, nor is an audit that decided nothing of what was sealed."""
+    if event == "sealed":
+        return isinstance(spare := fields["spare_blocks"], int) and spare >= 0
+    return event != "audited" or any((fields["accepted"], fields["rejected"], not fields["miners"]))

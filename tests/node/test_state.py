@@ -71,7 +71,8 @@ def test_a_released_folder_opens_unless_its_windows_lie_beyond_the_head(tmp_path
 @pytest.mark.parametrize(
     ("role", "useless", "useful"),
     [
-        ("miner", ("mined", {}), ("sealed", {})),
+        ("miner", ("mined", {}), ("sealed", {"spare_blocks": 0})),
+        ("miner", ("sealed", {"spare_blocks": -1}), ("sealed", {"spare_blocks": 0})),
         ("trainer", ("trained", {}), ("published", {})),
         (
             "validator",
