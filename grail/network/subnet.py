@@ -130,6 +130,13 @@ class Subnet:
         record = self.own_commitment()
         return record.seal if record and record.seal and record.seal.kind == kind else None
 
+    def renew_read_keys(self) -> None:
+        """Put our bucket's read keys in our record, if it has former ones, and keep its seal."""
+        own, keys = self.own_commitment(), self.store.credentials
+        if own and own.credentials.account == keys.account and own.credentials != keys:
+            log.info("our read keys have changed: putting the new ones on chain")
+            self.commit(own.seal)
+
     def prune(self, prefix: str, before: int) -> None:
         """Delete our objects under `prefix` whose keys go on with an earlier window's number."""
         for key in self.store.keys(prefix):
