@@ -2,6 +2,7 @@
 
 import errno
 import shutil
+from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
@@ -84,6 +85,14 @@ def test_whatever_a_newcomer_needs_is_replaced_by_an_anchor_with_no_step(net):
             publish(net)
             assert joined(net).is_anchor and held(net) == before
             step(net)
+
+
+def test_a_restart_with_new_read_keys_announces_them(net):
+    record = net.owner.own_commitment()
+    revoked = replace(record.credentials, secret="revoked")
+    net.owner.chain.commit(replace(record, credentials=revoked).encode())
+    net.new_trainer()
+    assert net.owner.own_commitment() == record
 
 
 def test_an_outage_is_not_taken_for_a_loss(net, monkeypatch):
@@ -180,6 +189,7 @@ def test_damaged_saves_cost_the_optimizer_and_never_the_weights(net, caplog):
 def test_a_save_without_checksums_is_resumed_unless_it_fails_to_load(net):
     before, save = held(net), net.trainer.trainer.save()
     (save / "checksums.json").unlink()
+    (save / "has-checksums").unlink()
     net.trainer = net.new_trainer()
     assert (held(net), optimizer_steps(net)) == (before, 1)
     for name in ("*.distcp", ".metadata"):
