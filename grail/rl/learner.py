@@ -177,7 +177,7 @@ class Learner:
                 state_dict_loader.load(state, checkpoint_id=folder, no_dist=self._world.size == 1)
         except CheckpointException as error:
             raise DamagedSaveError(
-                f"cannot resume from {folder}: {_first_cause(error)}. Move it away to go without"
+                f"cannot resume from {folder}: {_first_cause(error)}", "move it away to go without"
             ) from None
         torch.set_rng_state(state["rng"])
         self.model.refresh()

@@ -24,6 +24,7 @@ from grail.runtime.checksums import checksums, damaged_files
 
 _PROGRESS_FILE = "progress.json"
 _CHECKSUMS_FILE = "checksums.json"
+_MARK_FILE = "has-checksums"  # empty. Without it, losing them would pass for the first release
 _SAVE = re.compile(r"save-([0-9]{8})")
 _STORED_ROLES = {ASSISTANT: "solver"}
 _ROLES = {stored: role for role, stored in _STORED_ROLES.items()}
@@ -32,7 +33,11 @@ log = logging.getLogger(__name__)
 
 
 class DamagedSaveError(ConfigError):
-    """A save is not as it was written."""
+    """A save is not as it was written. The message has a remedy, and `cause` has none."""
+
+    def __init__(self, cause: str | None, remedy: str = "") -> None:
+        super().__init__(f"{cause}: {remedy}" if remedy else cause)
+        self.cause = cause
 
 
 class _Checksums(Record):
@@ -109,7 +114,7 @@ def newest_save(root: Path) -> tuple[Path, Progress] | None:
         except DamagedSaveError as error:
             log.warning("%s is damaged, and is passed over: %s", folder, error)
     if saves:
-        raise DamagedSaveError(f"no save in {root} is whole: move them away to go without")
+        raise DamagedSaveError(f"no save in {root} is whole", "move them away to go without")
     return None
 
 
@@ -133,6 +138,7 @@ def save(
         write_tensors(draft)
         _write(draft / _PROGRESS_FILE, progress)
         _write(draft / _CHECKSUMS_FILE, _Checksums(files=checksums(draft)))
+        (draft / _MARK_FILE).touch()
         return draft.rename(root / f"save-{number:08}")
 
 
@@ -155,6 +161,8 @@ def _read(folder: Path) -> Progress:
             expected = _Checksums.model_validate_json((folder / _CHECKSUMS_FILE).read_bytes())
             if damaged := damaged_files(folder, expected.files):
                 raise DamagedSaveError(f"{damaged[0]!r} does not have its checksum")
+        elif (folder / _MARK_FILE).exists():
+            raise DamagedSaveError(f"it has lost its {_CHECKSUMS_FILE}")
         return Progress.model_validate_json((folder / _PROGRESS_FILE).read_bytes())
     except OSError as error:
         raise DamagedSaveError(error.strerror) from None

@@ -34,6 +34,7 @@ def edit(path, old, new):
         lambda save: (save / "progress.json").unlink(),
         lambda save: edit(save / "progress.json", '"steps":3', '"steps":7'),
         lambda save: (save / "checksums.json").write_text(""),
+        lambda save: (save / "checksums.json").unlink(),
     ],
 )
 def test_a_damaged_save_gives_way_to_the_one_before(tmp_path, damage, caplog):
@@ -67,10 +68,11 @@ def test_an_operators_copy_is_neither_resumed_nor_deleted(tmp_path, name):
     assert set(names(tmp_path)) == {name, "save-00000002", "save-00000003"}
 
 
-def test_a_save_without_checksums_opens_and_a_later_format_asks_for_an_upgrade(tmp_path):
+def test_a_save_of_the_first_release_opens_and_a_later_format_asks_for_an_upgrade(tmp_path):
     write(tmp_path, 1)
     newest = write(tmp_path, 2)
     (newest / "checksums.json").unlink()
+    (newest / "has-checksums").unlink()
     assert newest_save(tmp_path)[0] == newest
     edit(newest / "progress.json", '"format":1', '"format":99')
     with pytest.raises(ConfigError, match="upgrade"):
