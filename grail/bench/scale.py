@@ -1,6 +1,5 @@
 """A real validator's window on a full subnet, with a model that costs next to nothing."""
 
-import os
 import resource
 import sys
 import time
@@ -25,11 +24,11 @@ from grail.protocol.commitment import Seal, SealKind
 from grail.protocol.constants import MAINNET
 from grail.protocol.episode import Call, Episode, Evidence, Group
 from grail.protocol.hashing import sha256_hex
-from grail.protocol.seeds import beacon_round, challenge_randomness
+from grail.protocol.seeds import Assignment, beacon_round, challenge_randomness
 from grail.protocol.verdict import Outcome
 from grail.reports import read_report
+from grail.submissions import FORMATS
 from grail.submissions.manifest import MANIFEST_FILE, GroupEntry, part_name, submission_prefix
-from grail.submissions.proved import ProvedManifest
 from grail.submissions.writer import PART_BYTES, sign_group
 from grail.telemetry.events import Events
 from grail.trainer.run import Run
@@ -40,6 +39,7 @@ from grail.window import WindowContext
 _WINDOW = MAINNET.window_blocks
 _STATE = torch.arange(1.0, 33.0)
 _WORD = 2
+_LAST_ID = 151_935  # of Qwen's vocabulary
 
 
 class _ConstantModel(LanguageModel):
@@ -61,9 +61,9 @@ class _ConstantModel(LanguageModel):
 
 
 def measure_scale(scratch: Path, run: Run, miners: int) -> Figures:
-    """Time the audit of a window in which this many miners have sealed the cap.
+    """Time the audit of a window in which this many miners have each sealed revision 1's cap.
 
-    That includes the constant model's scoring and a simple grader, so it errs on the high side.
+    That includes the constant model's scoring and any grading, so it errs on the high side.
     """
     network = StandInNetwork(scratch, run, miners)
     subnet, ledger = network.trainer, network.ledger
@@ -71,16 +71,18 @@ def measure_scale(scratch: Path, run: Run, miners: int) -> Figures:
     feed = CheckpointFeed(subnet, CheckpointCache(scratch / "cache"))
     context = WindowContext.open(subnet, feed, _WINDOW)
 
-    # Only here can the challenge be known early. It spares us making the groups that go unread.
+    # Only here can the challenge be known early. It spares us making the groups that go unaudited.
     block = ledger.block(_WINDOW + MAINNET.challenge_offset)
     pulse = ledger.derive("beacon", beacon_round(block.timestamp + MAINNET.challenge_delay_seconds))
     challenge = challenge_randomness(block.hash, pulse)
-    revision, cap = context.revision, MAINNET.group_cap
-    sizes = revision.audit_sizes({hotkey.address: cap for hotkey in network.others}, context.policy)
-    for hotkey in network.others:
-        work, size = [MAINNET.group_size] * cap, sizes[hotkey.address]
-        sample = revision.audit_sample(challenge, hotkey.address, work, size, context.policy)
-        _submit(network.connect(hotkey), scratch / "store", context, list(sample))
+    claims = {hotkey.address: MAINNET.group_cap for hotkey in network.others}
+    sizes = context.revision.audit_sizes(claims, context.policy)
+    stored = sum(
+        _submit(
+            network.connect(hotkey), scratch / "store", context, challenge, sizes[hotkey.address]
+        )
+        for hotkey in network.others
+    )
     ledger.advance(_WINDOW + MAINNET.audit_offset)
 
     with closing(History(scratch / "history.sqlite", MAINNET)) as history:
@@ -89,65 +91,97 @@ def measure_scale(scratch: Path, run: Run, miners: int) -> Figures:
         Validator(subnet, feed, [model], history, Events(scratch)).validate(_WINDOW)
         seconds = time.perf_counter() - started
     report = read_report(subnet.store, subnet.hotkey.address, _WINDOW)
+    claimed, tokens = sum(a.claimed for a in report.miners), context.policy.sampling.max_tokens
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return {
         "overhead_s": seconds,
         "peak_memory_bytes": peak * (1 if sys.platform == "darwin" else 1024),
         "miners": len(report.miners),
-        "tokens": context.policy.sampling.max_tokens,
-        "claimed_rollouts": sum(audit.claimed for audit in report.miners),
+        "tokens": tokens,
+        "bytes_per_token": stored / (claimed * tokens),
+        "claimed_rollouts": claimed,
+        "paid_in_full": sum(bool(a.credit) and not any(a.breaches()) for a in report.miners),
         "accepted": sum(audit.count(Outcome.ACCEPTED) for audit in report.miners),
         "audited": sum(len(audit.verdicts) for audit in report.miners),
     }
 
 
-def _submit(subnet: Subnet, store: Path, context: WindowContext, sampled: list[int]) -> None:
-    """Seal a manifest at the cap, with parts of full size whose unsampled groups are holes."""
-    task, assignment = context.task, context.assignment(subnet.hotkey.address, "sglang")
-    length = task.policy.sampling.max_tokens
-    tokens, sketch = np.full(length, _WORD, np.int32), make_sketch(_STATE.expand(length, -1))
-    evidence = Evidence(np.zeros(length, np.float32), sketch)
-    prefix, blobs = submission_prefix(assignment.hotkey, _WINDOW), {}
-    for number in sampled:
-        prompt = task.assigned_prompt(assignment, number)
-        episode = Episode((Call(prompt.tokens, tokens),), evidence=evidence)
-        graded = replace(episode, reward=task.grade(prompt, episode).reward)
-        group = Group(number, (graded,) * MAINNET.group_size)
-        blobs[number] = ProvedManifest.encode_group(
-            sign_group(subnet.hotkey, context.proof, assignment, group)
-        )
-    entries = _write_parts(store / subnet.store.credentials.account / prefix, blobs)
-    envelope = ProvedManifest(
+def _submit(
+    subnet: Subnet, store: Path, context: WindowContext, challenge: bytes, budget: int
+) -> int:
+    """Seal a manifest and parts of full size, and return the bytes of such a submission.
+
+    Only the sampled groups are true. The others are one filler, with a large vocabulary's tokens.
+    """
+    revision, policy = context.revision, context.policy
+    kind = FORMATS[revision.submission_format]
+    assignment = context.assignment(subnet.hotkey.address, "sglang")
+    tokens = np.full(policy.sampling.max_tokens, _LAST_ID, np.int32)
+    first = _true_group(subnet, context, assignment, 0)
+    episodes = [replace(e, calls=(replace(e.call, completion=tokens),)) for e in first.episodes]
+    filler = kind.encode_group(Group(0, tuple(episodes)))
+    work = [revision.group_work(first, policy)] * MAINNET.group_cap
+    blobs: dict[int, bytes] = {}
+    # The sample depends on each group's work, which depends on its prompt.
+    while (
+        new := revision.audit_sample(challenge, assignment.hotkey, work, budget, policy).keys()
+        - blobs.keys()
+    ):
+        for number in new:
+            group = _true_group(subnet, context, assignment, number)
+            blobs[number], work[number] = (
+                kind.encode_group(group),
+                revision.group_work(group, policy),
+            )
+    prefix = submission_prefix(assignment.hotkey, _WINDOW)
+    folder = store / subnet.store.credentials.account / prefix
+    places = _write_parts(folder, blobs, filler, revision.pays_for_delivery)
+    envelope = kind(
+        format=revision.submission_format,
         hotkey=assignment.hotkey,
         window=_WINDOW,
         checkpoint=assignment.checkpoint,
         randomness=assignment.randomness.hex(),
         noise=assignment.noise,
         proof=context.proof.version,
-        groups=tuple(entries),
+        groups=tuple(map(kind.entry, places, work)),
     ).sign(subnet.hotkey)
     subnet.store.write(prefix + MANIFEST_FILE, envelope.encode())
     subnet.commit(Seal(SealKind.SUBMISSION, _WINDOW, envelope.digest, MAINNET.group_cap))
+    return len(envelope.encode()) + len(filler) * len(places)
 
 
-def _write_parts(folder: Path, blobs: dict[int, bytes]) -> list[GroupEntry]:
-    """Lay out the cap's groups as a miner does, in sparse files that hold only `blobs`."""
-    hole = bytes(max(map(len, blobs.values())))
-    hole_hash, per_part = sha256_hex(hole), -(-PART_BYTES // len(hole))
+def _true_group(
+    subnet: Subnet, context: WindowContext, assignment: Assignment, number: int
+) -> Group:
+    task, length = context.task, context.policy.sampling.max_tokens
+    prompt, size = task.assigned_prompt(assignment, number), context.constants.group_size
+    episode = Episode((Call(prompt.tokens, np.full(length, _WORD, np.int32)),))
+    if not context.proof.has_claims:
+        return Group(number, (episode,) * size)
+    evidence = Evidence(np.zeros(length, np.float32), make_sketch(_STATE.expand(length, -1)))
+    episode = replace(episode, evidence=evidence, reward=task.grade(prompt, episode).reward)
+    return sign_group(subnet.hotkey, context.proof, assignment, Group(number, (episode,) * size))
+
+
+def _write_parts(
+    folder: Path, blobs: dict[int, bytes], filler: bytes, is_read: bool
+) -> list[GroupEntry]:
+    """Lay out the cap's groups as a miner does, with the filler only if it will be read."""
+    filler_hash, per_part = sha256_hex(filler), -(-PART_BYTES // len(filler))
     folder.mkdir(parents=True)
     entries = []
     for part, first in enumerate(range(0, MAINNET.group_cap, per_part)):
         with (folder / part_name(part)).open("wb") as file:
             for number in range(first, min(first + per_part, MAINNET.group_cap)):
-                offset = file.tell()
-                if data := blobs.get(number):
+                offset, data = file.tell(), blobs.get(number, filler)
+                if number in blobs or is_read:
                     file.write(data)
-                else:
-                    file.seek(len(hole), os.SEEK_CUR)
-                length, digest = file.tell() - offset, sha256_hex(data) if data else hole_hash
+                file.seek(offset + len(data))
+                digest = sha256_hex(data) if number in blobs else filler_hash
                 entries.append(
                     GroupEntry(
-                        number=number, part=part, offset=offset, length=length, sha256=digest
+                        number=number, part=part, offset=offset, length=len(data), sha256=digest
                     )
                 )
             file.truncate()

@@ -4,7 +4,7 @@ import json
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
@@ -195,7 +195,7 @@ def pipeline(
     from grail.bench.simulated_engine import MAX_TOKENS
     from grail.trainer.run import Run
 
-    market = {"cost_length": COST_LENGTH} if revision == 2 else {}
+    market: dict[str, Any] = {"cost_length": COST_LENGTH} if revision == 2 else {}
     run = Run.of(BenchSettings(gen_max_tokens=MAX_TOKENS, revision=revision, **market))
     with tempfile.TemporaryDirectory(prefix="grail-bench-") as scratch:
         _print(
@@ -216,7 +216,7 @@ def scale(
     from grail.bench.scale import measure_scale
     from grail.trainer.run import Run
 
-    market = {"cost_length": COST_LENGTH} if revision == 2 else {}
+    market: dict[str, Any] = {"cost_length": COST_LENGTH} if revision == 2 else {}
     run = Run.of(BenchSettings(gen_max_tokens=tokens, revision=revision, **market))
     with tempfile.TemporaryDirectory(prefix="grail-bench-") as scratch:
         _print(measure_scale(Path(scratch), run, miners), as_json)

@@ -39,6 +39,7 @@ def targets(network: Network, node: Node, kind: str, rng: random.Random) -> list
     root, folders = {
         "anchor": (None, [path.parent for path in checkpoints.glob("*/*.safetensors")]),
         "submission": (None, bucket.glob("submissions/*/*")),
+        "copy": (None, bucket.glob("copies/*/*/")),
         "cache": (network.cache(node), network.cache(node).glob("checkpoints/*/")),
         "outgoing": (state / "outgoing", state.glob("outgoing/*/")),
         "save": (state / "state", state.glob("state/save-*")),

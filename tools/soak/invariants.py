@@ -1,5 +1,6 @@
 """What must hold after a storm, judged from the chain and from what the witness saw."""
 
+from collections import Counter
 from collections.abc import Callable
 from itertools import combinations, groupby, pairwise
 from pathlib import Path
@@ -11,7 +12,7 @@ from grail.checkpoint.publish import ANCHOR_INTERVAL
 from grail.localnet.plan import TRAINER, Node
 from grail.protocol.constants import LOCAL
 from grail.protocol.errors import GrailError
-from grail.protocol.revision.one import Revision1
+from grail.protocol.verdict import Outcome
 from grail.validator.history import History
 from tests.support.processes import survivors
 from tools.soak.damage import CHECKPOINT
@@ -70,7 +71,7 @@ class Judge:
 
     def _pay(self) -> dict:
         """Weights are what a validator's reports add up to, and the burn follows the owner."""
-        network, revision, checked = self._network, Revision1(LOCAL), 0
+        network, checked, revisions = self._network, 0, Counter()
         [changed] = (fault.window for fault in self._storm.faults if fault.kind == "owner")
         span = 2 * LOCAL.history_windows + 1
         for validator in VALIDATORS:
@@ -80,7 +81,8 @@ class Judge:
                 if not (versions := self._witness.reports.get((validator, number))):
                     continue
                 report, where = versions[-1], f"{validator.name} in window {number}"
-                history.record(report.window, report.miners)
+                history.record(report.window, report.miners, report.revision)
+                revisions[report.revision] += 1
                 owner = max(report.weights, key=report.weights.get)
                 if number >= changed and owner != network.heir:
                     self.broken.append(f"{where} burns to the former owner")
@@ -89,13 +91,15 @@ class Judge:
                 kinds = {f.kind for f in lost if number - span <= f.window <= made}
                 if not {"report", "state", "kill"} <= kinds:
                     checked += 1
-                    due = revision.weights(history.mean_credits(report.window, revision), owner)
+                    due = history.weights(report.window, owner, network.addresses.values())
                     if any(abs(report.weights.get(h, 0) - w) > 1e-9 for h, w in due.items()):
                         self.broken.append(f"{where} has weights that its reports do not give")
             on_chain = self._witness.subnet.chain.weights(network.addresses[validator])
             if on_chain.get(len(network.nodes), 0) < LOCAL.burn - 0.01:
                 self.broken.append(f"{validator.name} has left the weights {on_chain} on chain")
-        return {"reports with checked weights": checked}
+        if list(revisions) != self._storm.revisions:
+            self.broken.append(f"the reports are of revisions {list(revisions)}")
+        return {"reports with checked weights": checked, "reports by revision": dict(revisions)}
 
     def _work(self) -> dict:
         """A seal, a credit or a step is only ever lost to a recent fault that bears on it."""
@@ -196,9 +200,15 @@ class Judge:
     def _is_credited(self, validator: Node, number: int, hotkey: str) -> bool:
         """One rollout may be lost to drift. Any more would be a wrong verdict, and not a loss."""
         audit = self._audit(validator, number, hotkey)
-        if not audit or audit.void or audit.credit is None:
+        if not audit or audit.void or audit.shortfall or audit.credit is None:
             return False
-        if audit.credit < LOCAL.group_size * self._sealed[number][hotkey].sealed_groups - 1:
+        if audit.work is None:
+            sealed = min(self._sealed[number][hotkey].sealed_groups, LOCAL.group_cap)
+            is_underpaid = audit.credit < LOCAL.group_size * sealed - 1
+        else:
+            lost = {(v.group, v.slot) for v in audit.verdicts if v.outcome != Outcome.ACCEPTED}
+            is_underpaid = len(lost) > 1 if lost else not 0 < audit.work == audit.credit
+        if is_underpaid:
             self.broken.append(f"{validator.name} gave {hotkey} {audit.credit} in window {number}")
         return True
 

@@ -28,8 +28,10 @@ SETTINGS = {
     "GRAIL_TRAINER_KEEP_CHECKPOINTS": str(KEPT_CHECKPOINTS),
     "GRAIL_TRAINER_KEEP_MANIFESTS": str(KEPT_MANIFESTS),
     "GRAIL_PRUNE": "true",
+    "GRAIL_MINER_MAX_GROUPS": "4",
     "PYTHONDONTWRITEBYTECODE": "",  # nodes start often
 }
+REVISION_SETTINGS = {1: {}, 2: {"GRAIL_REVISION": "2", "GRAIL_TRAINER_KEEP_COPIES": "8"}}
 _SHARED_CACHE = ("validator-2", "miner-2")  # the others have one each
 
 
@@ -54,7 +56,7 @@ class NodeFolder(RunFolder):
 class Network:
     """A trainer, two validators, two honest miners, a cheat, and a hotkey that only inherits."""
 
-    def __init__(self, path: Path, seed: int) -> None:
+    def __init__(self, path: Path, seed: int, revision: int) -> None:
         self.path, self.folder = path, RunFolder(path)
         self.model = write_tiny_model(path / "model")
         plan = TwoValidators(
@@ -72,7 +74,8 @@ class Network:
         self.addresses = {node: self.folder.hotkey(node).address for node in self.nodes}
         self.heir = Hotkey.from_seed(tagged_hash("soak-heir", seed)).address
         self.ledger.register(len(self.nodes), self.heir)
-        self.settings = SETTINGS | {
+        self.settings = SETTINGS | REVISION_SETTINGS[revision]
+        self.settings |= {
             "GRAIL_TRAIN_MODEL_ID": str(self.model),
             "GRAIL_TRAINER_HOTKEY": self.addresses[TRAINER],  # whoever owns the subnet
         }

@@ -17,7 +17,7 @@ from grail.localnet.driver import NodeDiedError, Processes, next_block
 from grail.localnet.plan import TRAINER, Node
 from grail.network.local.network import LEDGER_FILE
 from tools.soak import damage
-from tools.soak.network import STEP, VALIDATORS, Network, NodeFolder
+from tools.soak.network import REVISION_SETTINGS, STEP, VALIDATORS, Network, NodeFolder
 from tools.soak.witness import Witness
 
 OUTAGE_SHARE = STALL_SHARE = 0.1  # of the windows
@@ -46,8 +46,10 @@ class DiskUse:
 
 
 class Storm:
-    def __init__(self, path: Path, seed: int) -> None:
-        self.rng, self.network = random.Random(seed), Network(path, seed)
+    def __init__(self, path: Path, seed: int, revisions: list[int]) -> None:
+        """`revisions` has the one to start with, and then any to cross to."""
+        self.rng, self.network = random.Random(seed), Network(path, seed, revisions[0])
+        self.revisions = revisions
         self.witness, self._ledger = Witness(self.network), self.network.ledger
         self._launchers = {
             node: Processes(NodeFolder(path, node), self.network.settings)
@@ -76,12 +78,14 @@ class Storm:
             for place in (damage.IN_BUCKET, damage.ON_DISK)
             for role, kinds in place.items()
             for kind in kinds
-        ]
+        ] + [("train", "copy")] * (2 in self.revisions)
         for turn in range(damages):  # each kind in turn, so that none is left out
             role, kind = kinds[turn % len(kinds)]
             victim = rng.choice([node for node in self.network.nodes if node.command == role])
             due[rng.choice(stormy)].insert(0, lambda n=victim, k=kind: self._damage_soon(n, k))
         due[rng.choice(deadly[: len(deadly) // 2])].insert(0, self._change_owner)
+        if len(self.revisions) > 1:
+            due[windows // 3].insert(0, self._change_revision)
 
         with ExitStack() as stack:
             for node, launcher in self._launchers.items():
@@ -201,6 +205,15 @@ class Storm:
         for node in self._running.keys() & VALIDATORS:
             self._kill(node)
             self._launchers[node].start(node)
+
+    def _change_revision(self) -> None:
+        """Only the trainer is started again. The others follow its policy."""
+        self._settle()
+        self.network.settings |= REVISION_SETTINGS[self.revisions[-1]]
+        self._note("revision", TRAINER)
+        if TRAINER in self._running:
+            self._kill(TRAINER)
+            self._launchers[TRAINER].start(TRAINER)
 
     def _fail_store(self) -> None:
         """A link to itself, through which every read and write fails, for up to 6 blocks."""
