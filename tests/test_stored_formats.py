@@ -15,11 +15,15 @@ from grail.network.wallet import Hotkey
 from grail.ops.export import sealed_groups
 from grail.protocol.constants import LOCAL
 from grail.protocol.hashing import tagged_hash
-from grail.protocol.revision.one import Revision1
+from grail.protocol.revision import revision_for
 from grail.reports import read_report
 from grail.rl.state import newest_save
+from grail.submissions.copy import open_copy
+from grail.submissions.delivery import Delivery
 from grail.telemetry.events import Events
+from grail.trainer.grades import read_grades
 from grail.validator.history import History
+from grail.window import WindowContext, open_task, resting_files
 from tests.support.models import CPU
 from tests.support.training import learner
 
@@ -43,12 +47,26 @@ def test_a_stored_run_opens(sample, tmp_path):
         found[sealed.assignment.hotkey] += [
             [b.check for b in r.verdict.breaches] for r in sealed.results
         ]
-    assert found == {miner.address: [[]] * 32, cheat.address: [["reward"]] * 32}
-
     report = read_report(local_store(run, validator.address), validator.address, 30)
-    assert report.weights[miner.address] == pytest.approx(0.1)
+    if report.market:
+        [audit] = (each for each in report.miners if each.hotkey == miner.address)
+        assert found[miner.address] == [[]] * 32 and ["draw"] in found[cheat.address]
+        copy = Delivery(
+            open_copy(subnet.store, miner.address, WindowContext.open(subnet, feed, 30))
+        )
+        copy.read()
+        grades = read_grades(subnet.store, trainer.address, 30).miners[miner.address]
+        assert copy.work == audit.work == sum(group.work for group in grades)
+        assert resting_files(newest.manifest, newest.folder).keys() == {"quiz"}
+        open_task(newest)
+        pay = weight = 0.1 * audit.work / max(report.market.demand, audit.work)
+    else:
+        assert found == {miner.address: [[]] * 32, cheat.address: [["reward"]] * 32}
+        pay, weight = 32, 0.1
+    assert report.weights[miner.address] == pytest.approx(weight)
     history = History(run / "validator" / "history.sqlite", LOCAL)
-    assert history.mean_credits(30, Revision1(LOCAL)) == {miner.address: 32, cheat.address: 0}
+    means = history.mean_credits(30, revision_for("local", report.revision))
+    assert means == pytest.approx({miner.address: pay, cheat.address: 0})
     history.close()
 
     folder, progress = newest_save(run / "trainer" / "state")

@@ -1,6 +1,6 @@
 """Writes one sample of each stored format, which every later release must still open.
 
-    .venv/bin/python -m tools.format_samples tests/samples/NAME
+    .venv/bin/python -m tools.format_samples tests/samples/NAME [REVISION]
 
 Add a folder when a format's version changes. Never write over one.
 """
@@ -30,18 +30,29 @@ SETTINGS = {
 
 if __name__ == "__main__":
     (folder := Path(sys.argv[1])).mkdir(parents=True)
+    revision = int(sys.argv[2]) if sys.argv[2:] else 1
     os.chdir(folder)  # so that no file names a path of this machine
-    Path("quiz.csv").write_text("prompt,answer\nOne?,1\nTwo?,2\n")
+    Path("quiz.csv").write_text("prompt,answer\nOne?,1\nTwo?,2\nThree?,3\n")
     mix.MAX_INLINE_BYTES = 0  # so that the rows are published apart
     small = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 4}
     model = write_tiny_model(Path("model"), tie_word_embeddings=True, **small)
     with closing(ProverPool([CPU])) as provers:
         net = Net(
-            Path(), model, provers, trainer_steps_per_window=2, trainer_max_uses=3, **SETTINGS
+            Path(),
+            model,
+            provers,
+            trainer_steps_per_window=2,
+            trainer_max_uses=3,
+            revision=revision,
+            **SETTINGS,
         )
         validator = net.validator()
-        net.miner("miner").mine(30)
-        net.miner("cheat", MINERS["fake-reward"]).mine(30)
+        cheat = net.miner("cheat", MINERS["fake-reward" if revision == 1 else "best-of-n"])
+        for miner in (net.miner("miner"), cheat):
+            miner.max_groups = 2
+            miner.mine(30)
+        for streaks in net.trainer._resting._streaks.values():  # so that a row rests
+            streaks[-1] = 255
         net.train(30)
         net.report(validator)
         net.ledger.advance(64)

@@ -14,7 +14,6 @@ from grail.network.local.store import FolderBucket
 from grail.protocol.constants import LOCAL
 from grail.protocol.errors import OutageError
 from grail.protocol.policy import Policy
-from grail.protocol.revision import Revision
 from grail.protocol.revision.one import Revision1
 from grail.reports import read_report
 from grail.submissions.writer import SubmissionWriter
@@ -23,8 +22,8 @@ from tests.support.commands import GRAIL
 from tests.support.models import CPU, loaded
 
 
-def know_revisions(monkeypatch, *constants):
-    monkeypatch.setattr("grail.protocol.revision._REVISIONS", tuple(map(Revision, constants)))
+def use_constants(monkeypatch, constants):
+    monkeypatch.setattr("grail.protocol.revision._PRESETS", {constants.preset: constants})
 
 
 def republish(net, tiny, **changes):
@@ -60,17 +59,6 @@ def test_a_window_with_a_bad_policy_is_skipped_before_any_counter_moves(
     assert validator.next_window() == 90
 
 
-def test_a_revision_brings_its_constants_and_its_version_key(net, tiny, monkeypatch):
-    second = replace(LOCAL, revision=2, rollout_cap=16)
-    know_revisions(monkeypatch, LOCAL, second)
-    miner, validator = net.miner("miner"), net.validator()
-    republish(net, tiny, revision=2)
-    for window, revision, credit in [(30, 1, 32), (60, 2, 16)]:
-        miner.mine(window)
-        assert net.audit_of(net.report(validator, window), "miner").credit == credit
-        assert net.ledger.query("SELECT version_key FROM weights") == [(revision,)]
-
-
 def test_after_downtime_it_catches_up_as_far_as_the_chain_allows(net, monkeypatch):
     miner, validator = net.miner("miner"), net.validator()
     validator.validate(0)
@@ -84,7 +72,13 @@ def test_after_downtime_it_catches_up_as_far_as_the_chain_allows(net, monkeypatc
             raise OutageError("state already discarded")
         return as_of(block, *query)
 
+    def wait_for(number, wait_for=chain.wait_for):
+        if number < 80:  # a block's time is part of its state
+            raise OutageError("state already discarded")
+        return wait_for(number)
+
     monkeypatch.setattr(chain, "_as_of", pruned)
+    monkeypatch.setattr(chain, "wait_for", wait_for)
     while (window := validator.next_window()) <= 180:
         validator.validate(window)
     assert [event["window"] for event in validator.events.read("audited")] == [90, 120, 150, 180]
@@ -200,7 +194,7 @@ def test_a_checkpoint_that_does_not_load_is_skipped(net, tiny, tmp_path, caplog,
 
 
 def test_no_miner_can_change_anothers_sample_after_the_seal(net, monkeypatch):
-    know_revisions(monkeypatch, replace(LOCAL, audit_budget=16))
+    use_constants(monkeypatch, replace(LOCAL, audit_budget=16))
     for name in ("honest", "other"):
         net.miner(name).mine(30)
     validators = [net.validator(name) for name in ("first", "second")]
@@ -230,8 +224,10 @@ def test_devices_work_at_once_and_agree_with_one(net, tiny, monkeypatch):
 
 def test_only_the_sampled_groups_are_read_and_their_order_is_no_matter(net, monkeypatch):
     small_audit = replace(LOCAL, rollout_cap=160, audit_min=2, audit_max=2)
-    know_revisions(monkeypatch, small_audit)
-    miner, context, groups = net.honest_work("miner")
+    use_constants(monkeypatch, small_audit)
+    miner = net.miner("miner")
+    miner.max_groups, context = None, miner.prepare(30)
+    groups = sorted(miner.groups(context), key=lambda group: group.number)
     validators, reads = [net.validator(str(n)) for n in range(3)], []
     read_range = FolderBucket.read_range
     monkeypatch.setattr(FolderBucket, "read_range", lambda *a: reads.append(a) or read_range(*a))
@@ -248,7 +244,7 @@ def test_only_the_sampled_groups_are_read_and_their_order_is_no_matter(net, monk
 
 @pytest.mark.parametrize("fault", ["missing", "short", "late", "no listing"])
 def test_parts_that_the_audit_does_not_name_must_be_there_too(net, monkeypatch, fault):
-    know_revisions(monkeypatch, replace(LOCAL, audit_min=1, audit_max=1))
+    use_constants(monkeypatch, replace(LOCAL, audit_min=1, audit_max=1))
     miner, context, groups = net.honest_work("miner")
     writer = SubmissionWriter(miner.subnet.store, miner.subnet.hotkey, context, "sglang", 1)
     for group in groups:

@@ -157,7 +157,7 @@ def test_a_change_of_revision_loses_no_pay_and_is_rebuilt_from_reports(
     tmp_path, tiny, provers, revisions
 ):
     net = Net(tmp_path, tiny, provers, revision=revisions[0])
-    validator, miner, reports = net.validator(), net.miner("miner"), []
+    validator, miner = net.validator(), net.miner("miner")
     miner.max_groups = 2
     miner.mine(30)
     net.trainer = net.new_trainer(revision=revisions[1])
@@ -168,6 +168,7 @@ def test_a_change_of_revision_loses_no_pay_and_is_rebuilt_from_reports(
         net.ledger.advance(window + 30)
     reports = [net.report(validator, window) for window in (30, 60, 90)]
     assert (reports[0].revision, reports[-1].revision) == revisions
+    assert net.ledger.query("SELECT version_key FROM weights") == [(revisions[1],)]
 
     pay = [0.1 if r.revision == 1 else r.miners[0].share for r in reports]
     assert min(pay) > 0
