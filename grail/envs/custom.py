@@ -142,6 +142,8 @@ def _compare(grader: str, reference: str, reply: Reply) -> tuple[bool, float | N
     if not reply.answered or (grader == "number" and units_differ(reference, reply.plain)):
         return False, None
     read = _READERS[grader]
+    if grader == "exact" and reply.whole and read(reply.whole) == read(reference):
+        return True, None
     given = (read(reply.plain), read(reply.answer.strip()))  # the marks may belong to it
     return read(reference) in given, None
 

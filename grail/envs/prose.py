@@ -26,7 +26,15 @@ _TAGGED = re.compile(r"<(answer|solution)>\s*([^<]*)</\1>", re.IGNORECASE)
 _DISPLAY = re.compile(r"\\\[.{1,500}?\\\]|\$\$.{1,500}?\$\$", re.DOTALL)
 _BREAK_AFTER_LEAD = re.compile(r"(?:(?<=:)|(?<=:\*\*)|(?<=\bis))[ \t]*\n\s*")
 # Not after `St.`, or after the label in `B. Paris`.
-_SENTENCE_END = r"(?<=[.!?])(?<!\b(?:St|Mr|Ms|Dr|Mt)\.)(?<!^[A-Z]\.)\s+(?![a-z])"
+_SENTENCE_END = r"(?<=[.!?])(?<!\b(?:St|Mr|Ms|Dr|Mt)\.)(?<!^[A-Z]\.)(?!\xa0)\s+(?![a-z])"
+# The space after an initial, as in `John F. Kennedy` and `J. K. Rowling`, ends no sentence.
+_INITIAL = re.compile(
+    r"\b((?:[A-Z][a-z]+ [A-Z]\.|[A-Z]\. ?[A-Z]\.)(?: [A-Z]\.)*) "
+    r"(?!(?:It|The|This|That|These|They|There|He|She|We|So|Or|An|In|Maybe)\b)(?=[A-Z][a-z])"
+)
+_EXPLANATION = re.compile(r"^\W{0,4}(?:Explanation|Reason|Justification)\**:", re.MULTILINE)
+_YES_OR_NO = re.compile(r"\W*(yes|no)\**(?:[,!]|\.(?! ?\d))", re.IGNORECASE)
+_LONE_YES_OR_NO = re.compile(r"\b(?:yes|no\b(?! [a-z]))\b", re.IGNORECASE)
 _DECLARED = re.compile(
     r"\b(?:answer|correct (?:option|choice))\**(?: is\b\**:?|:)(?:\*\*(?= ))?|####(?= ?[-$\d])",
     re.IGNORECASE,
@@ -40,7 +48,8 @@ _HEDGE = re.compile(
     re.IGNORECASE,
 )
 _SECOND_THOUGHT = re.compile(
-    r"\W*(?:or|maybe|perhaps|alternatively|actually|wait)\b", re.IGNORECASE
+    r"\W*(?:(?:or|maybe|perhaps|alternatively|actually|wait|sorry|oops|correction)\b|no,)",
+    re.IGNORECASE,
 )
 _REASON = re.compile(r",? \(?(?:because|since) |, which ")
 _OPENER = re.compile(r"\A(?:so|thus|therefore|hence),? ", re.IGNORECASE)
@@ -49,7 +58,10 @@ _FORMULA = re.compile(r"(?<!\\)\$\$?(.+?)(?<!\\)\$\$?|\\\((.+?)\\\)|\\\[(.+?)\\\
 _ARITHMETIC = re.compile(r"\A(?:(?:\\[a-z]+\b|[^a-zA-Z=<>,\\])+=)+")
 _LABEL = re.compile(r"\(?[A-Za-z](?:[).:]|\Z)")
 # Before a word, `A` and `I` are English.
-_LETTER = re.compile(r"(?<![\w'])(?!A (?!is|or|and)[a-z]|I[ '][a-z])([A-Z])(?![\w'])|\(([a-z])\)")
+_LETTER = re.compile(
+    r"(?<![\w'])(?!A (?!(?:is|or|and|as|because|since|which|seems)\b)[a-z]|I[ '][a-z])"
+    r"([A-Z])(?![\w'])|\(([a-z])\)"
+)
 _MENTIONS: dict[Kind, re.Pattern[str]] = {
     "text": re.compile(r"\w"),
     "number": re.compile(r"\d"),
@@ -72,19 +84,25 @@ def final_answer(reply: str, kind: Kind) -> tuple[str, str]:
     """Return a reply's answer, which is empty if it has none, and the text after its sentence.
 
     Sentences like "The answer is 8" decide, and must agree. Without one, the last sentence
-    that mentions something of the kind does.
+    that mentions something of the kind does, or a "Yes" or "No" that opens the reply.
     """
-    sentences = _sentences(reply[-_LAST_CHARS:], kind)
-    mention = _MENTIONS[kind].search
+    reply, mention = reply[-_LAST_CHARS:], _MENTIONS[kind].search
+    sentences = _sentences(reply, kind)
     declared = [
         (place, _claim(rest.strip(), kind, is_declared=True))
         for place, sentence in enumerate(sentences)
         for rest in _DECLARED.split(sentence)[1:]
         if mention(rest.strip())
     ]
+    if not declared and kind == "text" and (opening := _YES_OR_NO.match(reply)):
+        is_firm = len({word.lower() for word in _LONE_YES_OR_NO.findall(reply)}) == 1
+        return opening[1] if is_firm else "", " ".join(sentences[1:])
     places = [place for place, _ in declared] or [
         n for n, sentence in enumerate(sentences) if mention(sentence)
     ]
+    is_explained = places[:1] == [0] and _EXPLANATION.match("".join(sentences[1:2]))
+    if is_explained and not declared and _claim(sentences[0], kind).answer:
+        places = [0]  # what explains an answer names wrong ones too
     if not places:
         return "", ""
     if declared:
@@ -103,9 +121,12 @@ def _sentences(text: str, kind: Kind) -> list[str]:
     if kind != "text" and len(_LIST_MARK.findall(text)) > 1:
         text = _LIST_MARK.sub("", text)
     text = _DISPLAY.sub(lambda formula: " ".join(formula[0].split()), text)
-    line_end = r"\n[ \t]*\n" if kind == "text" else r"\n"  # a grid is one answer
+    line_end = r"\n"
+    if kind == "text":  # a grid is one answer
+        line_end = rf"\n[ \t]*\n|\n(?={_EXPLANATION.pattern})"
+        text = _INITIAL.sub(lambda name: name[0].replace(". ", ".\xa0"), text)
     parts = re.split(f"{_SENTENCE_END}|{line_end}", _BREAK_AFTER_LEAD.sub(" ", text), flags=re.M)
-    return [part.strip() for part in parts if part.strip()]
+    return [part.replace("\xa0", " ").strip() for part in parts if part.strip()]
 
 
 def _claim(sentence: str, kind: Kind, is_declared: bool = False) -> _Claim:
@@ -122,7 +143,7 @@ def _claim(sentence: str, kind: Kind, is_declared: bool = False) -> _Claim:
     value = _VALUES.get(kind, str.casefold)(answer)
     if _HEDGE.search(doubted) or value is None or sentence.endswith("?"):
         return _Claim("", None, "")
-    if kind == "number" and _is_contradictory(lead, value):
+    if kind == "number" and (lead.endswith((" !=", "<=", ">=")) or _is_contradictory(lead, value)):
         return _Claim("", None, "")
     if not (lead or is_labelled):
         lead = re.sub(r"\w+" if kind == "text" else r"-?[\d.]+", "#", answer)

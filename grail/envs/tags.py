@@ -24,6 +24,7 @@ _FENCE = re.compile(r"```(?:[\w+-]*[ \t]*\n)?(.*)```", re.DOTALL)
 _TIDY_TRAILING_CHARS = 50
 _CODE_LINE = re.compile(r"^[ \t]*(?:def|class|import|return) ", re.MULTILINE)
 _BOX = re.compile(r"\\(?:boxed|fbox)")
+_EMPTY_BOX = re.compile(r"\\boxed\{\s*\}")  # as a reply quotes it from the instructions
 _CLOSING_MARKS = "} \t\n.$*\\])"  # of the formula and the sentence that a box is in
 
 
@@ -96,6 +97,7 @@ class Reply:
     reasoned: bool  # it closed its reasoning, or answered where no such tag was asked for
     trailing: int  # characters after the answer
     tags: int  # around answers, opening and closing. An answer without tags counts as two
+    whole: str = ""  # all of a plain reply, which may be one answer: "Life is Beautiful"
 
     @property
     def answered(self) -> bool:
@@ -128,11 +130,13 @@ def read_reply(mode: ThinkingMode, completion: str, kind: Kind = "text") -> Repl
     if tag := _ANSWER_TAGS.get(format_of(mode)):
         return _read_tags(mode, completion, tag)
     *thoughts, text = re.split("</think>", completion.replace("\r\n", "\n"), flags=_ANY_CASE)
-    answer, after = _read_untagged(_END_OF_TEXT.sub("", text), format_of(mode), kind)
+    text = _END_OF_TEXT.sub("", text)
+    answer, after = _read_untagged(text, format_of(mode), kind)
     is_thinking = re.search("<think>", text, _ANY_CASE)
     if is_thinking or not answer.strip() or len(answer) > MAX_ANSWER_CHARS:
         return Reply("", mode == "native" and bool(thoughts), 0, 0)
-    return Reply(answer, mode != "native" or bool(thoughts), len(after.strip()), 2)
+    whole = text.strip() if format_of(mode) == "plain" else ""
+    return Reply(answer, mode != "native" or bool(thoughts), len(after.strip()), 2, whole)
 
 
 def _read_tags(mode: ThinkingMode, completion: str, name: str) -> Reply:
@@ -157,6 +161,7 @@ def _read_untagged(text: str, answer_format: AnswerFormat, kind: Kind) -> tuple[
         if "```" in text:
             return _read_fences(text)
         return text if is_plain and _CODE_LINE.search(text) else "", ""
+    text = _EMPTY_BOX.sub("", text)
     if (boxed := boxes(text)) != []:
         # Only an expression can be a list, such as the two roots of an equation.
         if not boxed or (len(set(boxed)) > 1 and kind != "expression"):

@@ -33,6 +33,12 @@ RIGHT = {
         "<think>7 or 9? No.</think>It is 8.",
         "\\[\n4 + 4 = 8\n\\]",
     ],
+    ("custom", "yes"): ["Yes, it is.", "**Yes**. There is no doubt.", "The answer is yes."],
+    ("custom", "John F. Kennedy"): ["It is John F. Kennedy.", "Answer: John F. Kennedy"],
+    ("custom", "J. K. Rowling"): ["The author is J. K. Rowling."],
+    ("custom", "Vitamin C"): ["Answer: Vitamin C. It is sour.", "Vitamin C\nReason: it is sour."],
+    ("custom", "Life is Beautiful"): ["Life is Beautiful<|im_end|>"],
+    ("custom/choice", "A"): ["The answer is A because it is large.", "A\nExplanation: B is small."],
     ("custom", "-1250.5"): ["So x = -1,250.5 dollars."],
     ("custom", "Paris"): ["Paris", "The capital of France is Paris.", "It's **Paris**, of course."],
     ("custom", "St. Louis"): ["Let me think. The city is St. Louis."],
@@ -53,6 +59,8 @@ HEDGES = {
         *("The answer is 7. The answer is 8.", "4 + 4 = 7 or 4 + 4 = 8", "It is not 8."),
         *("The answer is 8. Or 7.", "It is 7. Or maybe it is 8.", r"\boxed{7} \boxed{8}"),
         *(r"7 or \boxed{8}", "<think>It is 8.", "The answer is 7, 8 or 9."),
+        *("The answer is 8. No, it is 9.", "The answer is 8. Sorry, I meant 9."),
+        *("It is never 8.", "It cannot be 8.", "4 + 4 != 8", "4 + 4 >= 8"),
         *(
             "4+4=7, 4+4=8",
             "4 + 4 = 7 = 8",
@@ -60,6 +68,7 @@ HEDGES = {
             "The answer is 7, the answer is 8.",
         ),
     ],
+    ("custom", "yes"): ["Yes. No.", "No, yes.", "Yes, or no"],
     ("custom", "Paris"): ["It is Rome. It is Paris.", "Rome. Paris.", "It is Rome or it is Paris"],
     ("custom/choice", "B"): [
         *("A or B", "A, B", "A\nB", "A. Mars\nB. Jupiter", "Answer: A\nAnswer: B", "It is not B."),
@@ -91,6 +100,11 @@ def test_a_format_reads_only_its_own_mark(asked, tmp_path):
     for used in FORMATS:
         completion = marked(styled("instructed", used), "8")
         assert graded(tmp_path, "custom", "8", completion, asked).success == (used == asked)
+
+
+def test_the_instructions_empty_box_is_no_second_answer(tmp_path):
+    assert graded(tmp_path, "custom", "8", r"It goes in \boxed{}: \boxed{8}", "boxed").reward == 1
+    assert graded(tmp_path, "custom", "8", r"\boxed{}", "boxed").reward == 0
 
 
 def test_each_format_asks_for_what_it_reads():

@@ -37,6 +37,8 @@ WRONG = r"""
 \begin{pmatrix} 1 \\ 10^{-9} \end{pmatrix} | \begin{pmatrix} 1 \\ 0.0 \end{pmatrix}
 \frac{x}{10^{20}} | \frac{2x}{10^{20}}
 2^{200} | 2^{200} + 1
+R - r | r - R | 0
+\frac{m}{M + m} | \frac{1}{2} | \frac{M}{M + m}
 123456789 | 123456789.4
 \pi | 3.14 | \infty | \sqrt{\sin^2 1 + \cos^2 1 - 1}
 110_2 | 110_5 | 110_{5} | 110₅ | 6
@@ -72,7 +74,8 @@ RIGHT = r"""
 \frac{1}{60} | 0.016667
 1000\pi | 3141.593
 \sqrt{2} + \sqrt{3} | \sqrt{5 + 2\sqrt{6}}
-0.3x | \frac{3x}{10}
+0.3x | \frac{3x}{10} | 0.3X
+\frac{GMm}{R_1 - r} | \frac{mGM}{-r + R_1}
 35\% | 35 % | 35\,\% | 35 percent | 35 | 0.35
 12.5\% | 12.5 | \frac{1}{8}
 40 | 40\textnormal{ miles} | 40\,\mathrm{mi} | \textbf{40} | 40~\text{km/h}

@@ -165,6 +165,18 @@ def test_any_accepted_answer_succeeds(tmp_path):
     assert [grade(env, reply).success for reply in replies] == [True, True, True, False, False]
 
 
+@pytest.mark.parametrize(
+    "cell",
+    [
+        """['Paris' "l'array( , dtype=x"\n 'Lutetia']""",
+        """{'text': array(['Paris', "l'array( , dtype=x", 'Lutetia'],\n dtype=object)}""",
+    ],
+)
+def test_lists_are_read_as_numpy_prints_them(tmp_path, cell):
+    [row] = opened(tmp_path / "rows.csv", [{"prompt": "Where?", "answers": cell}]).data.train
+    assert (row.answer, *row.details["others"]) == ("Paris", "l'array( , dtype=x", "Lutetia")
+
+
 def test_earlier_turns_are_kept_and_the_last_reply_is_not(tmp_path):
     turns = [said("user", "One?"), said("assistant", "1"), said("user", "Two?")]
     problem = one(tmp_path, {"messages": [*turns, said("assistant", "2")]}).problem(0, "train")
@@ -243,6 +255,13 @@ def test_a_folder_has_its_own_splits(tmp_path, caplog):
     write(tmp_path / "Test.jsonl", numbered(4, 7))
     assert answers(read_mix("custom", str(tmp_path))) == [[1, 2, 3], [4, 7]]
     assert "unused: ['latest.jsonl', 'validation.jsonl']" in caplog.text
+
+
+def test_a_test_file_is_held_out_whatever_its_folder_is_called(tmp_path):
+    (folder := tmp_path / "training_data").mkdir()
+    write(folder / "train.csv", numbered(1, 2))
+    write(folder / "test.csv", numbered(3))
+    assert answers(read_mix("custom", str(tmp_path))) == [[1, 2], [3]]
 
 
 def test_files_of_ones_own_are_joined_or_mixed(tmp_path, tiny):

@@ -17,6 +17,7 @@ from grail.runtime.files import expand_home
 _TRAIN = {"train", "training", "trainset"}
 _TEST = {"test", "testing", "testset"}
 _VALIDATION = {"validation", "valid", "val", "dev", "eval"}
+_SPLITS = _TRAIN | _TEST | _VALIDATION
 # What `datasets` saves beside the tables.
 _NOT_TABLES = {"dataset_dict.json", "dataset_info.json", "dataset_infos.json", "state.json"}
 _MAX_FILES = 10_000
@@ -89,7 +90,7 @@ def _files(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
 
 
 def _folder(folder: Path) -> tuple[list[Path], list[Path]]:
-    """Sort a folder's tables by the words in their paths."""
+    """Sort a folder's tables by the last part of their paths that names a split."""
     words: dict[Path, set[str]] = {}
     for count, path in enumerate(folder.rglob("*")):
         if count == _MAX_FILES:
@@ -97,7 +98,8 @@ def _folder(folder: Path) -> tuple[list[Path], list[Path]]:
         parts = path.relative_to(folder).parts
         is_hidden = any(part.startswith((".", "__MACOSX", "~$")) for part in parts)
         if path.name.lower().endswith(SUFFIXES) and not (is_hidden or path.name in _NOT_TABLES):
-            words[path] = set(re.findall("[a-z]+", " ".join(parts).lower()))
+            splits = (_SPLITS.intersection(re.findall("[a-z]+", p.lower())) for p in parts[::-1])
+            words[path] = next(filter(None, splits), set())
     tables = [path for path in sorted(words) if not path.is_dir()]
     if not tables:
         raise ConfigError(f"{folder} holds no file that ends in {', '.join(SUFFIXES)}")

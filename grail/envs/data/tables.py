@@ -32,6 +32,10 @@ _TITLE_LINES = 20  # that may come before a CSV file's header
 _NAME_CHARS = 64  # a longer cell is no column's name
 _KEPT_HEADERS = 16  # of the sets of keys in a JSON file
 _BLANK = re.compile(r"[\s\ufeff]*")
+# What numpy prints besides Python: no commas between items, and `array(…, dtype=object)`.
+_NUMPY = re.compile(
+    r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\})(\s+(?=['"{]))?|\barray(?=\()|,\s*dtype=\w+"""
+)
 _JSON = json.JSONDecoder(object_pairs_hook=Pairs, parse_int=Numeral, parse_float=Numeral)
 
 _File = io.BufferedReader | gzip.GzipFile
@@ -74,7 +78,10 @@ def structured(value: Any) -> Any:
             return _JSON.decode(value)
         unreadable = (ValueError, SyntaxError, TypeError, MemoryError, RecursionError)
         with suppress(*unreadable), warnings.catch_warnings(action="error"):
-            return ast.literal_eval(value.strip())  # as pandas writes one
+            # As pandas writes one. Python would join ['a' 'b'] into one text.
+            return ast.literal_eval(
+                _NUMPY.sub(lambda m: (m[1] or "") + ("," if m[2] else ""), value.strip())
+            )
     return value
 
 

@@ -52,6 +52,7 @@ _DOUBT = re.compile(
     r"[\d\\^<>\u2264\u2265\u2260\u00b1\u221a\u03c0¼½¾\u2070-\u209f\u2150-\u215f]|#!|# ?\+"
     r"|\b(?:or|not|either|between|(?:more|less|fewer|greater) than|at (?:least|most))\b"
     r"|\b(?:negative|minus|over|under|above|below|up to|sqrt|root(?: of)?|log|ln|sin|cos|tan)[ (]+#"
+    r"|\b(?:never|cannot be|anything but|other than) +#"
     r"|\b(?:half|third|quarter)(?: of)? +#|\b(?:twice|double) +#|n't\b"
     r"|# ?(?:k|bn|[a-z]+illions?|dozens?|pi|squared|cubed|factorial|tenths?|halves|thirds)\b"
     rf"|# ?(?:,|and|to|plus|minus|times|over)(?: an?)? (?:{NUMBER_WORDS})\b(?! [a-z])"

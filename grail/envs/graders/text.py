@@ -6,6 +6,7 @@ drop, such as a unit or a base, is compared here first.
 
 import math
 import re
+import string
 import unicodedata
 from collections.abc import Callable
 
@@ -63,6 +64,9 @@ _SPACING = re.compile(r"\\(?:left|right)(?![a-z])|\\!|(?<!\d)\s|\s(?!\d)")
 _OPTION = re.compile(r"(?:\\text\{\s*\(([A-E])\)\s*\}|\(([A-E])\)(?=\s|$))\s*(.*)", re.DOTALL)
 _BASE = re.compile(r"(?<![\w^.])[\d.]+\)?_(\d+|\{(?:\\text\{)?\s*\w+)")
 _CLOCK = re.compile(r"(\d\d?)(?::([0-5]\d))?(?:([ap])m)?")
+_NAME_OR_LETTER = re.compile(
+    r"\\(?:text|mathbb|begin|end)\{[^{}]*\}|\\[a-zA-Z]+|\A[A-Z][a-z]{2}[a-zA-Z ]*\Z|[a-zA-Z]"
+)
 _GOES_ON = re.compile(r",\s*(?:\\[lc]?dots|\.\.\.)")
 
 
@@ -117,6 +121,7 @@ def is_equal_expression(expected: str, answer: str) -> tuple[bool, float | None]
         return False, None
     if _spelling(gold) == _spelling(given):
         return True, None
+    gold, given = _with_cases_apart(gold, given)
     outcome = ALGEBRA.run(Job("are_equal", {"gold": gold, "given": given}, ALGEBRA_LIMITS))
     return outcome.result is True, outcome.clock_share
 
@@ -179,6 +184,15 @@ def _marks_differ(gold: str, given: str) -> bool:
     if given_bases and given_bases != (bases or {"10"}):
         return True
     return bool(_GOES_ON.search(gold)) != bool(_GOES_ON.search(given))
+
+
+def _with_cases_apart(*expressions: str) -> list[str]:
+    """Rename the R of `R - r`, since the library reads all variables in lower case."""
+    found = [set(_NAME_OR_LETTER.findall(text)) for text in expressions]
+    twins = [x for x in string.ascii_uppercase if any({x, x.lower()} <= each for each in found)]
+    used = {name.lower() for each in found for name in each}
+    names = dict(zip(twins, (x for x in "qwzvuyxskjhpnmlba" if x not in used), strict=False))
+    return [_NAME_OR_LETTER.sub(lambda m: names.get(m[0], m[0]), text) for text in expressions]
 
 
 def _clock(expression: str) -> re.Match[str] | None:
