@@ -3,14 +3,11 @@ import threading
 import pytest
 
 from grail.network.local.store import FolderBucket
-from grail.protocol.policy import Market
 from grail.protocol.verdict import Breach, Outcome, Verdict
 from grail.reports import MinerAudit, Report, publish_report, read_consensus, read_report
+from tests.support.records import MARKET
 
 MINER = "5" * 48
-MARKET = Market(
-    burn=0.9, demand=1, group_size=4, cost_length=64, audit_tokens=1, outlier_rate=0.001
-)
 
 
 def publish(

@@ -121,7 +121,7 @@ def revision_two_vectors() -> dict:
         "inputs": {
             "hotkey": HOTKEY,
             "challenge": challenge.hex(),
-            "market": market.model_dump(),
+            "market": market.model_dump(exclude_defaults=True),
             "tolerances": rules.tolerances.model_dump(),
             "temperature": rules.sampling.temperature,
             "prompt": PROMPT,

@@ -3,9 +3,12 @@
 import json
 from pathlib import Path
 
-from grail.protocol.policy import DEFAULT_TOLERANCES, Policy, Sampling
+from grail.protocol.policy import DEFAULT_TOLERANCES, Market, Policy, Sampling
 
 VECTORS = Path(__file__).parent.parent / "vectors"
+MARKET = Market(
+    burn=0.9, demand=1, group_size=4, cost_length=64, audit_tokens=1, outlier_rate=0.001
+)
 
 
 def vectors(name):

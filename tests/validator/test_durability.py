@@ -20,6 +20,7 @@ from grail.submissions.writer import SubmissionWriter
 from grail.verifier import Verifier
 from tests.support.commands import GRAIL
 from tests.support.models import CPU, loaded
+from tests.support.records import MARKET
 
 
 def use_constants(monkeypatch, constants):
@@ -38,7 +39,7 @@ def republish(net, tiny, **changes):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"revision": 7}, "upgrade"),
+        ({"revision": 7, "market": MARKET}, "upgrade"),
         ({"tokenizer_digest": "0" * 64}, "digest"),
         ({"thinking_mode": None}, "thinking_mode"),
         ({"proof": "v2"}, "refused"),

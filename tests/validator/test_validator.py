@@ -123,7 +123,7 @@ class TestUnreadableData:
     ("target", "error"),
     [
         ((LastWord, "grade"), ZeroDivisionError()),
-        (("grail.proof.v6.score_calls",), torch.OutOfMemoryError()),
+        (("grail.proof.draw.score_calls",), torch.OutOfMemoryError()),
     ],
 )
 def test_our_own_failure_costs_a_miner_nothing(net, monkeypatch, target, error):
