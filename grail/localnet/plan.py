@@ -117,7 +117,8 @@ class Plan(Record):
     def changes_from(self, earlier: "Plan") -> list[str]:
         """Describe how the policy differs from an earlier plan's."""
         old, new = (
-            plan.settings | {"data_digests": ",".join(plan.data_digests) or None}
+            plan.settings
+            | {"revision": plan.revision, "data_digests": ",".join(plan.data_digests) or None}
             for plan in (earlier, self)
         )
         return list(differences(old, new))
@@ -323,6 +324,8 @@ def _recipe(
 
     values = config.model_dump(exclude_none=True)
     names = {name for name in values if name.startswith(_RECIPE_PREFIXES)} - _LATER_SETTINGS
+    if kept:
+        names &= {*kept, *given}
     # One that is set back to its default must replace what the run had.
     names |= _LATER_SETTINGS & {*config.model_dump(exclude_defaults=True), *kept}
     if config.revision == 1:

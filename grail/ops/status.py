@@ -324,7 +324,7 @@ def _by_stake(
 def _selling(credit: float, market: WindowMarket) -> str:
     credited = f"Its mean credit is {credit:,.0f} work a window."
     if market.supply <= market.demand:
-        return f"{credited} Supply is within demand, so more work earns the same fixed price."
+        return f"{credited} Supply is within demand, up to which work has a fixed price."
     pool = f"miners share the {1 - market.burn:.0%} that is not burned, by their credit"
     return f"{credited} Supply is over demand, so {pool}."
 
