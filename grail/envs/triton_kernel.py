@@ -1,4 +1,12 @@
-"""Triton kernels for PyTorch modules, in KernelBench's form."""
+"""Triton kernels for PyTorch modules, in KernelBench's form.
+
+`Model` and the answer's `ModelNew` are built under one seed, so parameters made in the same order
+are equal. On each of three seeded inputs the answer must launch a Triton kernel, leave the inputs
+unchanged, give the reference's shapes and dtypes and no NaN, and be within 1% of each value plus
+1% of the output's root mean square. A fourth input runs with all launches switched off: an answer
+that is still right does its work in torch. Outputs are compared in another jail, but launches are
+watched inside the answer's own process.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
