@@ -1,5 +1,6 @@
 """Rollouts as a file: Parquet, or JSON lines."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -34,7 +35,10 @@ SCHEMA = pa.schema(
     metadata={"grail_export_format": "1"},
 )
 _IS_JSON = {".jsonl": True, ".ndjson": True, ".parquet": False}
+_OTHER_FORMATS = (".arrow", ".csv", ".feather", ".gz", ".json", ".tsv", ".txt", ".xlsx", ".zip")
 _ROWS_AT_ONCE = 1024
+
+log = logging.getLogger(__name__)
 
 Write = Callable[[Iterable[Rollout]], None]
 
@@ -46,6 +50,9 @@ def rollout_writer(target: Path, prefers_json: bool = False) -> Iterator[Write]:
     Its suffix picks the format. `prefers_json` is for one that names neither.
     """
     is_json = _IS_JSON.get(target.suffix.lower(), prefers_json)
+    if target.suffix.lower() in _OTHER_FORMATS:
+        written = "JSON lines" if is_json else "Parquet"
+        log.warning("%s will hold %s despite its name: use .jsonl or .parquet", target, written)
     with staged(target) as draft, (_json_lines if is_json else _parquet)(draft) as write:
         yield write
 
