@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 
 from grail.envs.base import Fields, Grade, Problem, Row, RowEnvironment
-from grail.envs.data.layouts import COLUMNS, Question, read_question
-from grail.envs.graders.number import read_number
+from grail.envs.data.layouts import COLUMNS, Question, is_plain, read_question
+from grail.envs.graders.number import boxes, read_number
 from grail.envs.graders.text import (
     ALGEBRA,
     is_equal_expression,
@@ -15,8 +15,8 @@ from grail.envs.graders.text import (
     read_expression,
 )
 from grail.envs.graders.units import units_differ
-from grail.envs.prose import Kind
-from grail.envs.tags import Reply, chat, read_reply, with_system
+from grail.envs.prose import DECLARED, Kind
+from grail.envs.tags import Reply, chat, read_reply, styled, with_system
 
 _ANSWER_IS = {
     "auto": "the answer alone",
@@ -45,6 +45,8 @@ _SPREADSHEET_ERROR = re.compile(r"#(?:DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)"
 _AMBIGUOUS_BESIDE_SEMICOLONS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 # What comes before the result of a worked solution: up to GSM8K's mark, or a model's thoughts.
 _WORKING = re.compile(r"\A(?:.*(?:^|\s)#### *(?=\S[^\n]*\Z)|<think>.*</think>\s*(?=\S))", re.DOTALL)
+_SENTENCE = re.compile(r"(?:\S+\s+){12}|(?:\S+\s+){4,}\S+[.!]\Z")
+_PLAIN = styled("instructed", "plain")
 
 
 class Custom(RowEnvironment):
@@ -61,6 +63,7 @@ class Custom(RowEnvironment):
     def read_row(cls, fields: Fields, variant: str | None) -> Row:
         question = read_question(fields)
         answers, details = list(question.answers), details_of(question)
+        stored = ""
         if question.choices and variant == "auto":
             variant = "choice"
             details["grader"] = (variant,)
@@ -68,11 +71,24 @@ class Custom(RowEnvironment):
             answers = [question.choices[letter] for letter in answers]
         elif variant != "exact":
             answers = [_WORKING.sub("", answer) for answer in answers]
+            if is_plain(fields):  # stored runs name such rows by their digest
+                stored = question.answers[0]
+            elif (finals := [_final(a, str(variant), question.text) for a in answers]) != answers:
+                answers = finals
+                fields.notes.append(
+                    "its answer is prose, so only its final answer counts (`grail env show` "
+                    "prints that, and custom/exact compares all of the text)"
+                )
+            if variant == "auto" and _SENTENCE.match(answers[0]) and not boxes(answers[0]):
+                fields.notes.append(
+                    "its answer is a long text that a reply must repeat word for word (end it "
+                    "with `#### RESULT`, or grade with --env judge)"
+                )
         for answer in answers:
             _require_readable(answer, variant, fields.decimal_commas)
         if answers[1:]:
             details["others"] = tuple(answers[1:])
-        return Row(prompt=question.text, answer=answers[0], details=details)
+        return Row(prompt=question.text, answer=stored or answers[0], details=details)
 
     def start(self) -> None:
         if self.variant == "math":
@@ -85,7 +101,9 @@ class Custom(RowEnvironment):
         turns = zip(details.get("roles", ()), details.get("turns", ()), strict=False)
         messages = [*system, *({"role": role, "content": text} for role, text in turns), asked]
         own_system = "".join(details.get("system", ()))
-        return Problem(with_system(messages, own_system), row.answer, details)
+        is_worked = self.variant in _ANSWER_IS and self.variant != "exact"
+        answer = _WORKING.sub("", row.answer) if is_worked else row.answer
+        return Problem(with_system(messages, own_system), answer, details)
 
     def grade(self, problem: Problem, completion: str) -> Grade:
         variant, graded = self._variant(problem.details), []
@@ -118,6 +136,24 @@ def details_of(question: Question) -> dict[str, tuple[str, ...]]:
         "turns": tuple(text for _, text in question.earlier),
     }
     return {name: texts for name, texts in details.items() if texts}
+
+
+def _final(reference: str, variant: str, question: str) -> str:
+    """Return the final answer of a reference in prose, or all of it if that is in doubt."""
+    if len(reference.split()) == 1 and not boxes(reference):
+        return reference
+    final = read_reply(_PLAIN, reference, _KINDS.get(variant, "text")).plain
+    is_sure = bool(boxes(reference) or DECLARED.search(reference))
+    if variant != "auto":
+        is_sure = is_sure or reference.endswith(".")
+    elif not is_sure:  # a sentence may be the answer itself, unless it only restates the question
+        said, known = (
+            set(re.findall(r"\w+", text.casefold()))
+            for text in (reference, f"{question} {final} it is the")
+        )
+        is_sure = bool(_NUMERAL.fullmatch(final)) or ("?" in question and said <= known)
+        is_sure = is_sure and final != reference.rstrip(".!") and reference[-1] in ".!0123456789"
+    return final if final and is_sure else reference
 
 
 def _require_readable(answer: str, variant: str | None, decimal_commas: bool) -> None:

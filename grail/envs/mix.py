@@ -194,7 +194,10 @@ def data_by_env(choices: Sequence[Choice], data: str | None) -> dict[str, str]:
     if data is None:
         return {}
     if not readers:
-        raise ConfigError(f"{choices[0].kind.id} makes its own problems: leave out --data")
+        raise ConfigError(
+            f"{choices[0].kind.id} makes its own problems: pass --env custom to use your own, "
+            "or leave out --data"
+        )
     first = re.match(_ENTRY, data)
     is_path = not first or expand_home(data).exists()
     if first and not is_path and ("/" not in first[0] or _named(first[0][:-1], readers)):
@@ -220,7 +223,10 @@ def columns_by_env(
     kinds = {c.key: c.kind for c in choices if issubclass(c.kind, RowEnvironment)}
     for part in filter(str.strip, (columns or "").split(",")):
         if not kinds:
-            raise ConfigError(f"{choices[0].kind.id} makes its own problems: leave out --columns")
+            raise ConfigError(
+                f"{choices[0].kind.id} makes its own problems: pass --env custom with --data, "
+                "or leave out --columns"
+            )
         left, has_name, name = (text.strip() for text in part.partition("="))
         env, _, key = left.rpartition(".")
         only = _named(env, [choice for choice in choices if choice.reads_rows])

@@ -35,7 +35,7 @@ _INITIAL = re.compile(
 _EXPLANATION = re.compile(r"^\W{0,4}(?:Explanation|Reason|Justification)\**:", re.MULTILINE)
 _YES_OR_NO = re.compile(r"\W*(yes|no)\**(?:[,!]|\.(?! ?\d))", re.IGNORECASE)
 _LONE_YES_OR_NO = re.compile(r"\b(?:yes|no\b(?! [a-z]))\b", re.IGNORECASE)
-_DECLARED = re.compile(
+DECLARED = re.compile(
     r"\b(?:answer|correct (?:option|choice))\**(?: is\b\**:?|:)(?:\*\*(?= ))?|####(?= ?[-$\d])",
     re.IGNORECASE,
 )
@@ -68,6 +68,23 @@ _MENTIONS: dict[Kind, re.Pattern[str]] = {
     "choice": re.compile(rf"{_LETTER.pattern}|\A\W*[a-z]\W*\Z"),
     "expression": re.compile(r"[\d\\$=]|\A\w+\.?\Z"),
 }
+# A sentence that states an answer, and one that only remarks on it or on another choice.
+_REMARKS: dict[Kind, tuple[re.Pattern[str], re.Pattern[str]]] = {
+    "text": (
+        re.compile(r"(?:\b(?:is|are|was|were)|'s|:) \**[A-Z\d]"),
+        re.compile(
+            rf"(?!.*(?:{_HEDGE.pattern}|\bactually\b))"
+            r"(?:It|Its|This|That|They|He|She)(?:'s| [a-z]+) [a-z]"
+        ),
+    ),
+    "choice": (
+        re.compile(r"(?:\b(?:is|be|choose|pick)|'s|:) (?:option )?[*(]*[A-Z][*).!]*\Z"),
+        re.compile(
+            r"(?!.*(?<!not )(?<!not the )\b(?:correct|right|best|better|answer|also)\b)"
+            r"(?:Option )?\(?[A-Z]\)?(?:(?:,|,? and) [A-Z])* (?:is|are|was|were|has|does|would)"
+        ),
+    ),
+}
 _VALUES: dict[Kind, Callable[[str], object]] = {"number": read_number, "choice": read_choice}
 
 
@@ -91,7 +108,7 @@ def final_answer(reply: str, kind: Kind) -> tuple[str, str]:
     declared = [
         (place, _claim(rest.strip(), kind, is_declared=True))
         for place, sentence in enumerate(sentences)
-        for rest in _DECLARED.split(sentence)[1:]
+        for rest in DECLARED.split(sentence)[1:]
         if mention(rest.strip())
     ]
     if not declared and kind == "text" and (opening := _YES_OR_NO.match(reply)):
@@ -103,6 +120,12 @@ def final_answer(reply: str, kind: Kind) -> tuple[str, str]:
     is_explained = places[:1] == [0] and _EXPLANATION.match("".join(sentences[1:2]))
     if is_explained and not declared and _claim(sentences[0], kind).answer:
         places = [0]  # what explains an answer names wrong ones too
+    if not declared and kind in _REMARKS:
+        states, remarks = _REMARKS[kind]
+        last_said = max((n for n in places if not remarks.match(sentences[n])), default=None)
+        said = "" if last_said is None else sentences[last_said]
+        if states.search(said) and _claim(said, kind).answer:
+            places = [n for n in places if n <= (last_said or 0)]
     if not places:
         return "", ""
     if declared:
@@ -124,6 +147,7 @@ def _sentences(text: str, kind: Kind) -> list[str]:
     line_end = r"\n"
     if kind == "text":  # a grid is one answer
         line_end = rf"\n[ \t]*\n|\n(?={_EXPLANATION.pattern})"
+    if kind == "text" or (kind == "choice" and _LABEL.match(text)):
         text = _INITIAL.sub(lambda name: name[0].replace(". ", ".\xa0"), text)
     parts = re.split(f"{_SENTENCE_END}|{line_end}", _BREAK_AFTER_LEAD.sub(" ", text), flags=re.M)
     return [part.replace("\xa0", " ").strip() for part in parts if part.strip()]

@@ -180,7 +180,7 @@ def test_a_tenth_is_held_out_with_all_its_copies(prompts, held_out):
         ("custom/fuzzy", "sums.jsonl", "choose auto, exact"),
         ("gsm8k", "data/absent.jsonl", "No such file"),
         ("gsm8k", "adders.jsonl", "it needs question"),
-        ("sat", "sums.jsonl", "leave out --data"),
+        ("sat", "sums.jsonl", "pass --env custom .* leave out --data"),
         ("sat=0", None, "whole number"),
         ("sat,SAT", None, "each once"),
         ("custom,custom", None, "a:custom,b:custom"),

@@ -39,6 +39,12 @@ RIGHT = {
     ("custom", "Vitamin C"): ["Answer: Vitamin C. It is sour.", "Vitamin C\nReason: it is sour."],
     ("custom", "Life is Beautiful"): ["Life is Beautiful<|im_end|>"],
     ("custom/choice", "A"): ["The answer is A because it is large.", "A\nExplanation: B is small."],
+    ("custom/choice", "C"): [
+        *("It is C. B is too small.", "I choose C. A and B are not correct."),
+        *("C. John F. Kennedy", "C. J. K. Rowling", "It is not A. C is the largest."),
+    ],
+    ("custom", "Rome"): ["The capital is Rome. It is a big city."],
+    ("custom", "blue"): ["Let me think. It is blue.", "The sky is clear. It is blue."],
     ("custom", "-1250.5"): ["So x = -1,250.5 dollars."],
     ("custom", "Paris"): ["Paris", "The capital of France is Paris.", "It's **Paris**, of course."],
     ("custom", "St. Louis"): ["Let me think. The city is St. Louis."],

@@ -60,6 +60,10 @@ x = 2, y = 1 | 1, 2
 35\% | 3500\% | 35 \text{ cm}
 \text{(C)} | \textbf{(D)}\ 21 | (C) or (D)
 \textbf{(D)}\ 21 | \textbf{(C)}\ 21 | 22 | C
+1,2,2 | 1,2 | 1,1,2 | 1,2,2,2
+(1,2) | \{1,2\} | \left\{ 1, 2 \right\}
+\{1,2,3\} | (1,2,3)
+5 | 5 \mod 7 | 5 \pmod{7} | 5 \text{ mod } 7
 proof | proof | \text{proof}
 notfound | notfound
 """
@@ -88,6 +92,9 @@ RIGHT = r"""
 110_2 | 110_{2} | 110
 6:15 \text{ p.m.} | 6:15 PM | 18:15 | \text{6:15 pm}
 10,\!080 | 10080 | 10,080 | n = 10,080 | n = 10{,}080
+1,2,2 | 2, 1, 2
+\{(1,2),(3,4)\} | (3,4), (1,2)
+\{1,2\} | 2, 1
 3:4 | \frac{3}{4}
 6 | 2(3) | x = 6 | AB = 6 | f(2) = 6 | 2 + 4 = 6 | \text{Area} = 6
 (1, 2) | (x, y) = (1, 2)
@@ -193,7 +200,7 @@ def test_custom_graders_mind_the_unit(variant, reference, right, wrong):
     [
         *(r"\boxed{\textbf{(D)}\ 21}", r"\textbf{(D) }\frac{1}{2}", r"$\mathrm{(D)}~f(x)$"),
         *(r"\boxed{\mathbf{D}}", r"\(D\)", "**D.** Paris", "(D)21", "D - Paris", "(D) (a + b)"),
-        "The answer is **D**.",
+        *("The answer is **D**.", "D. John F. Kennedy", "(D) J. K. Rowling"),
     ],
 )
 def test_a_choice_in_any_type(answer):
@@ -206,6 +213,7 @@ def test_a_choice_in_any_type(answer):
     [
         *(r"\textbf{(D)}\ 21 \textbf{(E)}\ 22", r"\boxed{D} \boxed{E}", "(D)(E)", "D. A B C"),
         *("D. No, the answer is B", "(D) is wrong", "D/E", "D.C.", "(D)/(E)"),
+        *("A. Mars B. Venus", "B. Mars or A. Venus", "A. Mars, C. Venus"),
     ],
 )
 def test_two_choices_are_none(answer):

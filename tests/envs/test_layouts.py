@@ -211,6 +211,43 @@ def test_a_row_that_could_be_misread_is_refused_with_its_line(tmp_path, row, mes
         one(tmp_path, {"prompt": "Which?"} | row)
 
 
+@pytest.mark.parametrize(
+    ("reply", "reference"),
+    [
+        *((reply, "4") for reply in ("2 + 2 = 4. The answer is 4.", "2 + 2 = 4", "Add.\n#### 4")),
+        (r"Two and two make $\boxed{4}$.", "4"),
+        ("The capital of France is Paris.", "Paris"),
+        *((text, text) for text in ("Life is Beautiful", "Apollo 11", "The cat is black.")),
+    ],
+)
+def test_a_reply_in_prose_gives_its_final_answer(tmp_path, reply, reference):
+    asked = said("user", "What is the capital of France?")
+    env = one(tmp_path, {"messages": [asked, said("assistant", reply)]})
+    assert env.problem(0, "train").answer == reference and grade(env, reference).success
+
+
+@pytest.mark.parametrize("answer", ["2 + 2 = 4. The answer is 4.", "Add.\n#### 4", r"So \boxed{4}"])
+def test_a_plain_row_is_stored_as_it_stands(tmp_path, answer):
+    [row] = one(tmp_path, {"prompt": "Sum?", "answer": answer}).data.train
+    assert row.model_dump() == {"prompt": "Sum?", "answer": answer, "details": {}}
+
+
+@pytest.mark.parametrize(
+    ("row", "note"),
+    [
+        ({"answer": [1, 2]}, "any one item"),
+        ({"answer": 3, "choices": ["10", "2", "3", "4"]}, "index from 0"),
+        ({"output": "The answer is 4."}, "only its final answer"),
+        ({"output": "Roses bloom where the old wall fell."}, "word for word"),
+        ({"answer": "2 + 2 = 4. The answer is 4."}, "word for word"),
+    ],
+)
+def test_a_reading_that_may_surprise_is_logged_once(tmp_path, caplog, row, note):
+    opened(tmp_path / "rows.jsonl", [{"prompt": prompt} | row for prompt in "ab"])
+    [message] = caplog.messages
+    assert "line 1" in message and note in message
+
+
 def test_unused_columns_are_named(tmp_path, caplog):
     row = {"a": 1, "b": 2, "prompt": "1 + 2?", "answer": 3, "solution": "3", "context": "Sums"}
     assert one(tmp_path, row, columns="context=").data.train[0].prompt == "1 + 2?"

@@ -77,6 +77,7 @@ class Fields:
     decimal_commas: bool = False  # a spreadsheet that writes `;` between cells may write 1,5
     names: Mapping[str, str] = field(default_factory=dict)  # in the file, by the same keys
     unused: dict[str, None] = field(default_factory=dict)  # names, shared by a source's rows
+    notes: list[str] = field(default_factory=list)  # how it was read. Each is logged once a source
 
     def text(self, column: str, may_be_empty: bool = False) -> str:
         """Return a value as text. It must not be blank or missing, unless `may_be_empty`."""

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from grail.envs.data.columns import Columns, Fields, Numeral, as_object, as_text
+from grail.envs.data.columns import Columns, Fields, Numeral, as_object, as_text, plain_name
 from grail.envs.data.tables import structured
 from grail.protocol.errors import ConfigError
 
@@ -77,6 +77,11 @@ def read_question(fields: Fields, needs_answer: bool = True) -> Question:
     choices, labels = _choices(fields, answers)
     if choices:
         is_index = _is_number(fields.values.get("answer")) and not any(map(_is_number, choices))
+        if is_index and not labels:
+            fields.notes.append(
+                "its answer is read as an index from 0, even if a choice is that number (write "
+                "the letter if it is none)"
+            )
         texts = _unlettered([as_text(choice, "choice").strip() for choice in choices])
         answers = [_letter_of(each, texts, labels, is_index, fields.where) for each in answers]
         lettered = dict(zip(_LETTERS, texts, strict=False))
@@ -87,6 +92,17 @@ def read_question(fields: Fields, needs_answer: bool = True) -> Question:
         "\n\n".join(dict.fromkeys(filter(None, systems))),
         tuple(turns),
         lettered if choices else {},
+    )
+
+
+def is_plain(fields: Fields) -> bool:
+    """Return whether a row is text in the two columns that grail 0.1.0 read."""
+    prompt, answer = (plain_name(fields.names.get(key, "")) for key in ("prompt", "answer"))
+    return (
+        prompt in ("prompt", "question", "problem")
+        and answer in ("answer", "solution", "target")
+        and not any(isinstance(fields.values.get(key), list) for key in ("prompt", "answer"))
+        and not _SPELT_CHAT.match(str(fields.values.get("prompt")))
     )
 
 
@@ -120,17 +136,20 @@ def _turn(value: Any) -> Turn:
 
 def _answers(fields: Fields) -> list[str]:
     value = fields.values.get("answer")
+    is_plural = fields.names.get("answer", "").strip().lower().endswith("answers")
     # Text in another column may be meant as it stands, as the interval [1, 2] is.
-    if isinstance(value, str) and (
-        fields.names.get("answer", "").strip().lower().endswith("answers")
-        or _SPELT_CHAT.match(value)
-    ):
+    if isinstance(value, str) and (is_plural or _SPELT_CHAT.match(value)):
         value = structured(value)
     if (named := as_object(value)) and "text" in named:  # as in SQuAD
         value = named["text"]
     if isinstance(value, list) and value and as_object(value[-1]):
         role, text = _turn(value[-1])
         value = text if role == "assistant" else ""
+    if isinstance(value, list) and value[1:] and not is_plural:
+        fields.notes.append(
+            "its answer is a list, so any one item of it is accepted (if the whole list is the "
+            'answer, write it as text: "[1, 2]")'
+        )
     texts = (as_text(each, "answer") for each in (value if isinstance(value, list) else [value]))
     return [text.strip() for text in texts if text.strip()]
 

@@ -41,6 +41,7 @@ class Reader:
     columns: Columns
     read_row: Callable[[Fields], Row]
     _unused: dict[str, None] = field(default_factory=dict)
+    _noted: set[str] = field(default_factory=set)
 
     def read(self, data: str | None, default: Hub | None) -> tuple[Source, str | None]:
         """Return the rows, and their name on the hub. A file's path is nobody else's business."""
@@ -75,6 +76,9 @@ class Reader:
                     if not skips:
                         raise ConfigError(f"{first}: correct or remove that row") from None
                 else:
+                    for note in sorted(set(fields.notes) - self._noted):
+                        self._noted.add(note)
+                        log.warning("%s, and any row like it: %s", fields.where, note)
                     rows += 1
                     yield row
         if paths and not rows:

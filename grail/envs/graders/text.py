@@ -31,6 +31,7 @@ _ANOTHER_CHOICE = re.compile(
     r"|\b(?:answer is|maybe|perhaps|actually) [b-z]\b|^is (?:wrong|incorrect|not)\b"
     r"|^[\s,;/&]*[a-e](?:[\s,;/&]+[a-e])*$"
 )
+_INITIAL = re.compile(r"(?<![,;/] )(?<!\bor )(?<!\band )(?<!\S)([a-z])\.(?= [a-z])")
 _QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 
 ALGEBRA_LIMITS = Limits(cpu_seconds=3, memory_bytes=1024 * MIB)
@@ -67,6 +68,9 @@ _CLOCK = re.compile(r"(\d\d?)(?::([0-5]\d))?(?:([ap])m)?")
 _NAME_OR_LETTER = re.compile(
     r"\\(?:text|mathbb|begin|end)\{[^{}]*\}|\\[a-zA-Z]+|\A[A-Z][a-z]{2}[a-zA-Z ]*\Z|[a-zA-Z]"
 )
+_MODULUS = re.compile(r"(?:\\[bp]|(?<![a-z]))mod(?:ulo)?(?![a-z])\W*(\w+)")
+_SET = re.compile(r"(?:.*(?:=|\\in))?\\\{[^()\[\]|:<>]*\\\}")
+_ORDERED = re.compile(r"(?:.*(?:=|\\in))?[(\[][^()\[\],]*,[^()\[\]]*[)\]]")
 _GOES_ON = re.compile(r",\s*(?:\\[lc]?dots|\.\.\.)")
 
 
@@ -84,9 +88,12 @@ def read_choice(answer: str) -> str | None:
     """Return the letter in `B`, `\\textbf{(b)}` or `B. Paris`, unless another is named too."""
     text = _CHOICE_MARKUP.sub(lambda m: "" if m[0] in "**}$" else " ", unboxed(answer) or "")
     choice = _CHOICE.fullmatch(plain_text(text))
-    if not choice or _ANOTHER_CHOICE.search(choice["rest"] or ""):
+    if not choice:
         return None
-    return choice["letter"]
+    # The F of `John F. Kennedy` is an initial. The next letter would go on with a list of choices.
+    following = chr(ord(choice["letter"]) + 1)
+    rest = _INITIAL.sub(lambda m: m[0] if m[1] == following else m[1], choice["rest"] or "")
+    return None if _ANOTHER_CHOICE.search(rest) else choice["letter"]
 
 
 def boxed_results(solution: str) -> str:
@@ -177,7 +184,12 @@ def _split_option(expression: str) -> tuple[str | None, str]:
 
 
 def _marks_differ(gold: str, given: str) -> bool:
-    """Compare the bases of numerals, which an answer may leave out, and the dots of a sequence."""
+    """Compare bases and moduli, which an answer may leave out, brackets, and a sequence's dots."""
+    if not set(_MODULUS.findall(given)) <= set(_MODULUS.findall(gold)):
+        return True
+    texts = (_spelling(gold), _spelling(given))
+    if any(map(_SET.fullmatch, texts)) and any(map(_ORDERED.fullmatch, texts)):
+        return True
     bases, given_bases = (
         {re.sub(r"\\text|\W", "", base) for base in _BASE.findall(text)} for text in (gold, given)
     )

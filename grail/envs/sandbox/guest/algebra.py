@@ -98,6 +98,11 @@ def _equal(gold: Any, given: Any, *settings: Any) -> bool:
     members, values = (
         getattr(e, "_unsorted_args", ()) if _is_list(e) else () for e in (gold, given)
     )
+    if len(members) > len(set(members)):  # the library would drop the repeat of `1, 2, 2`
+        return len(values) == len(members) and all(
+            sum(_equal(member, value, *settings) for value in values) >= members.count(member)
+            for member in members
+        )
     names = {member.lhs for member in members if isinstance(member, sympy.Eq)}
     if len(names) == len(members) == len(values) > 1 and not any(map(grader.is_equation, values)):
         return all(_equal(*pair, *settings) for pair in zip(members, values, strict=True))
