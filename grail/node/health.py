@@ -15,6 +15,9 @@ _WORK = {
     "validator": ("audited", "decided no audit"),
     "trainer": ("published", "published nothing"),
 }
+# Each event that says a validator's weights are not on chain, and the one that ends that.
+_WEIGHT_FAULTS = {"weights_refused": "weights", "weights_lost": "weights_confirmed"}
+_LOST = "the chain takes them, and does not show them"
 _WARNING_LENGTH = 300
 
 
@@ -27,6 +30,7 @@ class WorkWatch(logging.Handler):
         self._limit_seconds = limit_seconds
         self._worked = time.monotonic()
         self._warning: str | None = None
+        self._faults: dict[str, tuple[float, str]] = {}  # since when, and the last cause
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -44,12 +48,20 @@ class WorkWatch(logging.Handler):
             self._warning = printable(message)[:_WARNING_LENGTH]
 
     def on_event(self, event: str, fields: Fields) -> None:
-        """Note useful work."""
+        """Note useful work, and what became of weights."""
+        if event in _WEIGHT_FAULTS:
+            since, _ = self._faults.get(event, (time.monotonic(), ""))
+            self._faults = self._faults | {event: (since, str(fields.get("why", _LOST)))}
+        self._faults = {f: seen for f, seen in self._faults.items() if _WEIGHT_FAULTS[f] != event}
         if event == self._event and _is_useful(event, fields):
             self._worked, self._warning = time.monotonic(), None
 
     def why_idle(self) -> str | None:
         """Return why the node counts as idle, if it does."""
+        for since, why in self._faults.values():
+            if (seconds := time.monotonic() - since) > self._limit_seconds:
+                cause = printable(why)[:_WARNING_LENGTH]
+                return f"its weights have not reached the chain for {seconds:.0f} s: {cause}"
         seconds = time.monotonic() - self._worked
         if seconds <= self._limit_seconds:
             return None

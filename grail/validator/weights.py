@@ -57,6 +57,7 @@ class WeightSetter:
             log.info("%s: they wait for the first window after that", error)
         except (OutageError, ConfigError, UnknownRevisionError) as error:
             log.error("weights are not set, and will be after the next window: %s", error)
+            self.events.emit("weights_refused", window=window, why=str(error))
 
     def _set(self, window: int, report: Report | None) -> None:
         chain, constants, history = self.subnet.chain, self.subnet.constants, self.history

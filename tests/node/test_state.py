@@ -101,6 +101,24 @@ def test_a_node_without_useful_work_is_idle_and_says_why(
     assert supervisor.health().status == "ok"
 
 
+@pytest.mark.parametrize(
+    ("fault", "no_cure", "cure"),
+    [("weights_refused", "audited", "weights"), ("weights_lost", "weights", "weights_confirmed")],
+)
+def test_a_validator_whose_weights_stay_off_the_chain_is_idle(monkeypatch, fault, no_cure, cure):
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr("grail.node.health.time", clock)
+    watch, audit = WorkWatch("validator", 1800), {"miners": 1, "accepted": 8, "rejected": 0}
+    for now in (0, 1800, 1801):
+        assert watch.why_idle() is None
+        clock.monotonic = lambda now=now: now
+        for event in (fault, "audited", no_cure):
+            watch.on_event(event, audit | {"why": "no permit"})
+    assert watch.why_idle() == "its weights have not reached the chain for 1801 s: no permit"
+    watch.on_event(cure, {})
+    assert watch.why_idle() is None
+
+
 def test_a_containers_state_is_on_its_volume_and_outside_its_cache(monkeypatch):
     dockerfile = (Path(__file__).parents[2] / "docker/Dockerfile").read_text()
     home, cache = (re.search(rf" {n}=(\S+)", dockerfile)[1] for n in ("HOME", "GRAIL_CACHE_DIR"))

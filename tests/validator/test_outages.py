@@ -93,6 +93,7 @@ def test_a_lost_permit_stops_no_audit(net, caplog):
     net.miner("miner").mine(30)
     assert net.audit_of(net.report(validator), "miner").credit == 32
     assert "no validator permit" in caplog.text
+    assert "no validator permit" in validator.events.read("weights_refused")[0]["why"]
 
 
 def test_in_test_mode_only_one_miner_is_seen(net):
