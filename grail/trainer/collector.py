@@ -71,6 +71,7 @@ class Collector:
         self._sampler = LanguageModel(trainer.device)  # holds what the groups were drawn from
         self._last: WindowContext | None = None  # the window whose checkpoint that is
         self._job: Future[Collected | None] | None = None
+        self._pruning: Future[None] | None = None
         self._hurry = Event()
         self._unfinished: tuple[Intake, set[str]] | None = None  # with the miners that failed
         self._finished = Event()
@@ -129,11 +130,9 @@ class Collector:
             flat_share=fmean(result.is_flat for result in graded) if graded else None,
             seconds=time.monotonic() - started,
         )
-        kept = self._run.config.trainer_keep_copies * context.constants.window_blocks
-        try:
-            self._subnet.prune(COPIES, before=context.window - kept + 1)
-        except (GrailError, OSError) as error:
-            log.warning("old copies are not pruned this time: %s", error)
+        # That takes a request for each old file, and the next window must not wait for them.
+        if self._pruning is None or self._pruning.done():
+            self._pruning = in_background(lambda: self._prune(context.window))
 
     def finishes_within(self, seconds: float) -> bool:
         """Return whether the thread has done all that it can before the next seal."""
@@ -152,6 +151,13 @@ class Collector:
             return job.result() if job else None
         finally:
             self._hurry.clear()
+
+    def _prune(self, window: int) -> None:
+        kept = self._run.config.trainer_keep_copies * self._subnet.constants.window_blocks
+        try:
+            self._subnet.prune(COPIES, before=window - kept + 1)
+        except (GrailError, OSError) as error:
+            log.warning("old copies are not pruned this time: %s", error)
 
     def _when_sealed(self, window: int) -> Collected | None:
         constants, last, self._last = self._subnet.constants, self._last, None

@@ -13,6 +13,10 @@ from grail.submissions.copy import Copy
 from grail.submissions.reader import Submission
 from grail.window import WindowContext
 
+# A larger submission is copied once one of its slots has passed. Junk costs its miner nothing, need
+# not fail it, and could fill our bucket with gigabytes a window.
+UNVERIFIED_BYTES = 16 << 20
+
 log = logging.getLogger(__name__)
 
 
@@ -24,17 +28,26 @@ class Copier:
         self._records: dict[str, Commitment] = {}
         self._copies: dict[str, Copy] = {}
         self._jobs: dict[str, Future[None]] = {}
+        self._has_passed: dict[str, bool] = {}  # of the miners that have had a verdict
         self._block = 0
 
     @property
     def work(self) -> int:
-        """The work that the copy holds so far, of miners that have not been dropped."""
-        return sum(self._copies[hotkey].work for hotkey in self._records if hotkey in self._copies)
+        """The work that the copy holds so far, less that of dropped or wholly rejected miners."""
+        counted = (h for h in self._records if h in self._copies and self._has_passed.get(h, True))
+        return sum(self._copies[hotkey].work for hotkey in counted)
 
     def start(self, records: Mapping[str, Commitment], failed: Collection[str]) -> None:
         """Start on each of these miners that has not failed."""
         self._records = {h: r for h, r in records.items() if r.sealed_groups and h not in failed}
         self._jobs = {hotkey: self._attempt(hotkey) for hotkey in self._records}
+
+    def on_verdict(self, hotkey: str, has_passed: bool) -> None:
+        """Note how one of a miner's groups fared. The first that passes lets all be copied."""
+        if not self._has_passed.get(hotkey):
+            self._has_passed[hotkey] = has_passed
+            if has_passed and hotkey in self._records:
+                self._retry(hotkey)
 
     def drop(self, hotkey: str) -> None:
         """Copy no more of a miner."""
@@ -44,10 +57,8 @@ class Copier:
         """Note the time, and once a block try again what could not be read or written."""
         if block > self._block:
             self._block = block
-            for hotkey in self._records if self._has_time() else ():
-                job = self._jobs[hotkey]
-                if job.done() and isinstance(job.exception(), OutageError):
-                    self._jobs[hotkey] = self._attempt(hotkey)
+            for hotkey in self._records:
+                self._retry(hotkey)
 
     def rests_within(self, seconds: float) -> bool:
         """Return whether every attempt that is under way has ended."""
@@ -55,6 +66,11 @@ class Copier:
 
     def _has_time(self) -> bool:
         return self._block < self._context.window + self._context.constants.unreadable_offset
+
+    def _retry(self, hotkey: str) -> None:
+        job = self._jobs[hotkey]
+        if self._has_time() and job.done() and isinstance(job.exception(), OutageError):
+            self._jobs[hotkey] = self._attempt(hotkey)
 
     def _attempt(self, hotkey: str) -> Future[None]:
         return in_background(
@@ -71,7 +87,11 @@ class Copier:
             if hotkey not in self._copies:
                 submission = Submission.open(store, hotkey, record, self._context, store)
                 self._copies[hotkey] = Copy(submission, store)
-            self._copies[hotkey].read(keep_going)
+            copy = self._copies[hotkey]
+            size = int(copy.submission.places["length"].sum())
+            if size > UNVERIFIED_BYTES and not self._has_passed.get(hotkey):
+                raise OutageError(f"its {size:,} bytes wait until one of its slots has passed")
+            copy.read(keep_going)
         except (OutageError, MalformedError) as error:
             level = logging.DEBUG if is_repeat else logging.INFO
             log.log(level, "our copy of %s is not whole: %s", hotkey, error)

@@ -313,7 +313,10 @@ class Intake:
         for verdict in verdicts:
             for breach in verdict.breaches:
                 if breach.check not in self.context.proof.unreliable_checks:
+                    self.copier.on_verdict(miner.hotkey, has_passed=False)
                     raise MalformedError(f"group {verdict.group}, slot {verdict.slot}, {breach}")
+        if verdicts:
+            self.copier.on_verdict(miner.hotkey, has_passed=True)
 
 
 def _with_own_scores(

@@ -45,6 +45,7 @@ def graded(monkeypatch):
 def finish(world):
     """Grade the surplus, and return the stored grades by miner's number, and the event."""
     world.collector.finish()
+    world.collector._pruning.result(60)
     subnet = world.subnet
     grades = read_grades(subnet.store, subnet.hotkey.address, world.context.window)
     return {world.numbers[h]: g for h, g in grades.miners.items()}, world.events.read("market")[-1]
@@ -97,6 +98,40 @@ def test_a_flood_of_flat_junk_costs_a_slot_and_never_reaches_the_grader(tmp_path
     grades, market = finish(world)
     assert (grades.keys(), len(graded), market["used_share"]) == ({1}, 8 * 16, 1)
     assert world.model.passes <= 8 + 4
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_junk_that_fails_nobody_is_no_supply_and_cannot_fill_our_bucket(
+    tmp_path, graded, monkeypatch, is_large
+):
+    def wrong_prompt(group):
+        prompt = np.zeros(5000, np.int32)
+        return replace(group, episodes=tuple(changed(e, prompt=prompt) for e in group.episodes))
+
+    monkeypatch.setattr("grail.trainer.copier.UNVERIFIED_BYTES", 0 if is_large else 2**20)
+    world = World(tmp_path, 2, **TWO)
+    world.seal(0, 8, change=wrong_prompt)
+    world.seal(1, 8)
+    assert world.collect() == {1: 8} and not world.collected.failed
+    [intake] = world.collector._overdue
+    assert intake.copier.rests_within(60)
+    intake.copier.on_block(60)
+    assert finish(world)[1]["used_share"] == 1
+    assert copied(world, 1) and bool(copied(world, 0)) != is_large
+
+
+def test_the_next_window_does_not_wait_for_old_copies_to_go(tmp_path, graded, monkeypatch):
+    world, released, calls = World(tmp_path, 1, **TWO), threading.Event(), []
+    monkeypatch.setattr(
+        type(world.subnet), "prune", lambda *_, before: calls.append(released.wait(20))
+    )
+    for window in (30, 60):
+        world.begin(window)
+        world.collect()
+        world.collector.finish()
+    released.set()
+    world.collector._pruning.result(60)
+    assert calls == [True]
 
 
 def test_a_miner_that_uploads_only_some_groups_leaves_the_batch_full(tmp_path, graded):
