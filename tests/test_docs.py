@@ -15,7 +15,7 @@ def test_the_settings_page_is_what_the_models_give():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     text = page.read_text()
-    assert not re.search(r"@[A-Z_]+@", text)
+    assert not re.search(r"@[A-Z0-9_]+@", text)
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / path if path else page
         assert target.exists()
