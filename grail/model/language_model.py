@@ -1,5 +1,6 @@
 """A loaded model, which takes new weights without being rebuilt."""
 
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,9 @@ from grail.model.upcasting import needs_upcasting, upcast
 from grail.protocol.errors import ConfigError
 
 _TIED_TENSORS = ("lm_head.weight", "model.embed_tokens.weight")
+# While it builds a model, transformers changes torch's default dtype and turns off the tying of
+# weights, for the whole process. Two builds at once would restore each other's changes for good.
+BUILDING = threading.Lock()
 
 
 class LanguageModel:
@@ -102,16 +106,17 @@ class LanguageModel:
     def _build(self, folder: Path, dtype: torch.dtype) -> None:
         self.module = None  # a device may not have room for two
         transformers_logging.disable_progress_bar()
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=dtype,
-            attn_implementation=ATTENTION,
-            use_safetensors=True,
-            local_files_only=True,
-            trust_remote_code=False,
-            ignore_mismatched_sizes=True,  # to name them below
-            output_loading_info=True,
-        )
+        with BUILDING:
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                folder,
+                dtype=dtype,
+                attn_implementation=ATTENTION,
+                use_safetensors=True,
+                local_files_only=True,
+                trust_remote_code=False,
+                ignore_mismatched_sizes=True,  # to name them below
+                output_loading_info=True,
+            )
         module, report = loaded
         # transformers fills such tensors with random numbers, different on every node.
         if bad := [*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]:

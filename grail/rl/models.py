@@ -18,7 +18,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from grail.model.attention import ATTENTION, Kernel, causal_attention
 from grail.model.batch import PackedBatch
 from grail.model.device import DeviceConfig
-from grail.model.language_model import LanguageModel, does_not_fit, read_config, stored_tensors
+from grail.model.language_model import (
+    BUILDING,
+    LanguageModel,
+    does_not_fit,
+    read_config,
+    stored_tensors,
+)
 from grail.model.scoring import score_batch
 from grail.protocol.errors import ConfigError
 from grail.rl.config import TrainConfig
@@ -84,7 +90,7 @@ class FSDPModel(ParallelModel):
         model, shape = LanguageModel(device), AutoConfig.from_pretrained(folder)
         if read_config(folder).get("tie_word_embeddings") is False:
             shape.tie_word_embeddings = False
-        with torch.device("meta"):
+        with BUILDING, torch.device("meta"):
             module: Any = AutoModelForCausalLM.from_config(
                 shape, dtype=torch.float32, attn_implementation=ATTENTION
             )

@@ -42,7 +42,7 @@ class InnerOptimizer:
             name: torch.optim.AdamW([master], betas=_BETAS, weight_decay=_WEIGHT_DECAY, fused=True)
             for name, master in masters.items()
         }
-        self._steps = torch.zeros(())
+        self._steps = torch.zeros((), dtype=torch.float32)
         for name, master in masters.items():  # from the start, so that a load needs no first step
             self._optimizers[name].state[master].update(
                 exp_avg=torch.zeros_like(master.detach()),

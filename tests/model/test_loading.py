@@ -1,5 +1,6 @@
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -39,6 +40,15 @@ def test_new_weights_go_into_the_same_module(tmp_path):
     model.load(second)
     assert model.module is module
     torch.testing.assert_close(module.state_dict(), loaded(second).module.state_dict())
+
+
+def test_loads_on_several_threads_leave_torch_and_transformers_as_they_were(tmp_path):
+    tied = write_tiny_model(tmp_path, tie_word_embeddings=True)
+    with ThreadPoolExecutor(8) as pool:
+        models = list(pool.map(loaded, [tied] * 32, [CPU_BF16] * 32))
+    assert torch.get_default_dtype() == torch.float32
+    for model in (*models, loaded(tied)):
+        assert model.head is model.module.get_input_embeddings().weight
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from grail.envs.last_word import _NOUNS
 from grail.model.device import DeviceConfig
-from grail.model.language_model import LanguageModel
+from grail.model.language_model import BUILDING, LanguageModel
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CPU = DeviceConfig(device="cpu", dtype="float32", threads=1)
@@ -51,7 +51,9 @@ def write_tiny_model(folder, family="llama", seed=0, template=TEMPLATE, **overri
         "eos_token_id": STOPS,
     }
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | overrides))
+    config = AutoConfig.for_model(family, **settings | overrides)
+    with BUILDING:
+        model = AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if name.endswith(("bias", "norm.weight")):  # constant at first, which hides mistakes
@@ -67,7 +69,10 @@ def loaded(folder, device=CPU):
 
 
 def reference_model(folder, dtype=torch.float32, attention="eager"):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation=attention)
+    with BUILDING:
+        return AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, attn_implementation=attention
+        )
 
 
 def reference_logits(model, prompt, completion):
