@@ -214,7 +214,8 @@ class RunFolder:
         if self.has_begun():
             return Ledger(final)
         self.keep_plan(plan)
-        shutil.rmtree(self.path / "store", ignore_errors=True)
+        for earlier in ("store", "nodes"):  # of a start that failed, perhaps on another chain
+            shutil.rmtree(self.path / earlier, ignore_errors=True)
         for leftover in self.path.glob(f"{LEDGER_FILE}*"):
             leftover.unlink()
 
