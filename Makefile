@@ -9,8 +9,8 @@ INSTALLED := .venv/.installed-$(EXTRAS)
 demo: $(INSTALLED)  ## The whole subnet on this machine. Pass flags with ARGS="--seed 2".
 	$(BIN)/grail localnet $(ARGS)
 
-test: lint
-	$(BIN)/pytest -n 2 --dist loadgroup
+test: lint  ## ALL=1 adds the slow tests.
+	$(BIN)/pytest -n 2 --dist loadgroup $(if $(ALL),,-m "not slow")
 
 test-engines: $(INSTALLED) $(SGLANG)/cpu-python  ## The engine contract, on a real SGLang server.
 	GRAIL_TEST_SGLANG=$(abspath $(SGLANG))/cpu-python $(BIN)/pytest -m engines

@@ -4,12 +4,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from grail.generate.rollouts import GroupRequest, generate_groups, grade_group
-from grail.miner.prover import prove
 
 from grail.cli.settings import LocalnetSettings
 from grail.envs.base import Grade
+from grail.generate.rollouts import GroupRequest, generate_groups, grade_group
 from grail.generate.torch_engine import TorchEngine
+from grail.miner.prover import prove
 from grail.model.scoring import score_calls
 from grail.network.wallet import write_hotkey
 from grail.proof import proof_for

@@ -63,6 +63,12 @@ def test_the_pipeline_seals_simulated_windows(revision, servers):
     assert figures["baseline_rollouts_per_window"] > 300
 
 
+@pytest.mark.parametrize(("flags", "speed"), [((), 10), (("--revision", 2), 3)])
+def test_the_pipelines_speed_follows_the_revision(monkeypatch, flags, speed):
+    monkeypatch.setattr("grail.bench.pipeline.measure_pipeline", lambda *a: {"speed": a[4]})
+    assert bench("pipeline", *flags) == {"speed": speed}
+
+
 def test_a_delta_of_real_steps(tiny):
     figures = bench("delta", "--model", tiny, "--warmup", 0, "--repeats", 1)
     assert figures["ratio"] == pytest.approx(figures["model_bytes"] / figures["delta_bytes"])

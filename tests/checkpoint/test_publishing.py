@@ -209,6 +209,7 @@ def test_a_full_disk_is_an_outage_that_passes(run):
 
 
 @pytest.mark.parametrize("stage", ["publishing", "patching", "joining"])
+@pytest.mark.slow
 def test_a_kill_at_any_point_leaves_nothing_partial_and_all_recover(tmp_path, stage):
     command = [sys.executable, "-m", "tests.checkpoint.kill_everywhere", stage, tmp_path]
     kills = subprocess.check_output(command, cwd=Path(__file__).parents[2], timeout=300)

@@ -99,6 +99,7 @@ def test_bench_grade(tmp_path):
 
 
 @pytest.mark.serial
+@pytest.mark.slow
 def test_a_local_network_runs_on_a_mix_of_files(tmp_path):
     model = write_answering_model(tmp_path / "model")
     write_lines(tmp_path / "sums.jsonl", sums())

@@ -74,6 +74,7 @@ def test_false_claims_that_never_stop_end_in_failure(net):
     assert failures[0] is None and failures[1].check == "rejections"
 
 
+@pytest.mark.slow
 def test_a_habit_of_nudged_stops_ends_in_failure(tmp_path, provers):
     model = write_tiny_model(tmp_path / "model", eos_token_id=0, initializer_range=0.05)
     net = Net(tmp_path, model, provers, gen_max_tokens=400)

@@ -94,6 +94,7 @@ def test_a_run_is_interrupted_resumed_and_summarised(tmp_path, tiny):
     ).exists()
 
 
+@pytest.mark.slow
 def test_a_node_that_cannot_start_stops_the_run_and_a_killed_driver_leaves_nothing(tmp_path, tiny):
     arguments = ["--model", tiny, "--miners", 1, "--no-cheats", "--windows", 1000]
     env = os.environ | {"GRAIL_GEN_TOP_K": "50"}
@@ -108,6 +109,7 @@ def test_a_node_that_cannot_start_stops_the_run_and_a_killed_driver_leaves_nothi
     assert survivors(family, seconds=30) == []
 
 
+@pytest.mark.slow
 def test_a_killed_node_stops_the_run(tmp_path, tiny):
     driver, family = start(
         tmp_path, "--model", tiny, "--miners", 1, "--no-cheats", "--windows", 1000

@@ -54,6 +54,7 @@ def test_the_probe_names_the_cause_and_the_miner_exits(net, tiny, tmp_path, faul
             replace(net.miner("miner"), engine=engine).mine(30)
 
 
+@pytest.mark.slow
 def test_killing_the_engine_and_a_proof_worker_mid_window_loses_nothing(net, tmp_path):
     killed = []
 

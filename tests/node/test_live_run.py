@@ -19,7 +19,7 @@ from tests.support.live import node, s3
 from tests.support.live.run import BLOCK_SECONDS, SECOND, Run
 from tests.support.live.world import LiveWorld
 
-pytestmark = pytest.mark.serial
+pytestmark = [pytest.mark.serial, pytest.mark.slow]
 
 WEIGHTS = "set_mechanism_weights"
 KEYS = ("access_key_id", "secret_access_key")

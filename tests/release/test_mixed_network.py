@@ -16,7 +16,7 @@ from tests.support.release import (
     witnessed,
 )
 
-pytestmark = pytest.mark.serial
+pytestmark = [pytest.mark.serial, pytest.mark.slow]
 
 AGES = ("released", "today")
 WINDOWS = range(30, 181, 30)

@@ -28,7 +28,7 @@ from tests.support.release import (
     witnessed,
 )
 
-pytestmark = pytest.mark.serial
+pytestmark = [pytest.mark.serial, pytest.mark.slow]
 
 WINDOWS, MORE_WINDOWS = 3, 5
 STEPS, MORE_STEPS = 3, 6

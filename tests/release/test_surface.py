@@ -91,6 +91,12 @@ def test_every_command_argument_and_flag_is_there(surfaces):
         assert all(p in was_required for p in added if p["required"]), name  # another spelling
         assert not any(p["required"] for p in new["arguments"][known:]), name
         new["arguments"] = new["arguments"][:known]
+        for flag in old["flags"].keys() & new["flags"].keys():
+            if None not in (was := old["flags"][flag].get("range", [None])):
+                low, high = new["flags"][flag]["range"]  # which may be wider
+                new["flags"][flag]["range"] = [max(low, was[0]), min(high, was[1])]
+    # It now follows --revision, and tests/bench holds that of revision 1.
+    del released["grail bench pipeline"]["flags"]["--speed"]["default"]
     assert not differences(released, today)
 
 

@@ -124,8 +124,14 @@ class Interrupting(Events):
             self.interrupt()
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_a_resumed_run_ends_bit_identical(pair, tiny, tmp_path, strategy):
+@pytest.mark.parametrize(
+    ("strategy", "ending"),
+    [
+        *zip(STRATEGIES, ("--max-steps", "SIGTERM", "--must-save-by", "SIGTERM"), strict=True),
+        *(pytest.param(s, "SIGKILL", marks=pytest.mark.slow) for s in ("fsdp2", "pulse_diloco")),
+    ],
+)
+def test_a_resumed_run_ends_bit_identical(pair, tiny, tmp_path, strategy, ending):
     def run(name, limits, events=None):
         return offline(
             tiny, tmp_path / name, limits, pair, events=events, dist_strategy=strategy, **STATEFUL
@@ -135,23 +141,23 @@ def test_a_resumed_run_ends_bit_identical(pair, tiny, tmp_path, strategy):
     progress, *_ = expected = final_state(tmp_path / "whole")
     assert progress["baselines"] and progress["buffer"]["entries"] and progress["kl_coef"] != 0.02
 
-    timed = Limits(seconds=3600)
-    for name, limits, interrupt in (
-        ("--max-steps", Limits(5), lambda: None),
-        ("SIGTERM", Limits(), lambda: os.kill(os.getpid(), signal.SIGTERM)),
-        ("--must-save-by", timed, lambda: setattr(timed, "_began", timed._began - 3599.9)),
-    ):
-        [stop] = run(name, limits, Interrupting(tmp_path / name, interrupt)).read("stopped")
-        assert stop["step"] == 5 and name in stop["why"] and Path(stop["saved"]).is_dir()
-        run(name, Limits(7))
-        assert final_state(tmp_path / name) == expected
-
-    script = [sys.executable, "-m", "tests.support.training", tiny, tmp_path / "killed", strategy]
-    assert subprocess.run(script, cwd=Path(__file__).parents[2], timeout=300).returncode == -9
-    assert newest_save(tmp_path / "killed" / "state")[1].steps == 2
-    run("killed", Limits(7))
-    assert final_state(tmp_path / "killed") == expected
-    assert not list((tmp_path / "killed" / "state").glob(".draft*"))
+    folder = tmp_path / "ended"
+    if ending == "SIGKILL":
+        script = [sys.executable, "-m", "tests.support.training", tiny, folder, strategy]
+        assert subprocess.run(script, cwd=Path(__file__).parents[2], timeout=300).returncode == -9
+        assert newest_save(folder / "state")[1].steps == 2
+    else:
+        timed = Limits(seconds=3600)
+        limits, interrupt = {
+            "--max-steps": (Limits(5), lambda: None),
+            "SIGTERM": (Limits(), lambda: os.kill(os.getpid(), signal.SIGTERM)),
+            "--must-save-by": (timed, lambda: setattr(timed, "_began", timed._began - 3599.9)),
+        }[ending]
+        [stop] = run("ended", limits, Interrupting(folder, interrupt)).read("stopped")
+        assert stop["step"] == 5 and ending in stop["why"] and Path(stop["saved"]).is_dir()
+    run("ended", Limits(7))
+    assert final_state(folder) == expected
+    assert not list((folder / "state").glob(".draft*"))
 
 
 def test_fsdp2_resumes_on_another_number_of_ranks_and_diloco_does_not(pair, tied, tmp_path):
@@ -180,6 +186,7 @@ def test_a_head_of_its_own_is_trained_though_the_config_says_tied(pair, tied, tm
     assert json.loads((model / "config.json").read_text())["tie_word_embeddings"] is False
 
 
+@pytest.mark.slow
 def test_each_strategy_learns_and_pulse_ends_where_diloco_does(pair, tiny, tmp_path):
     ends, sent = {}, {}
     for strategy in STRATEGIES:

@@ -74,6 +74,7 @@ def test_it_trains_and_evaluates_on_a_server_until_its_time_is_up(tiny, tmp_path
 
 
 @pytest.mark.serial
+@pytest.mark.slow
 def test_a_dead_rank_ends_the_job_with_an_error(tiny, tmp_path):
     configure(tmp_path, tiny, dist_nproc=2)
     process, [follower] = until_it_has_trained([*GRAIL, *TRAIN], tmp_path)
@@ -85,6 +86,7 @@ def test_a_dead_rank_ends_the_job_with_an_error(tiny, tmp_path):
 
 
 @pytest.mark.serial
+@pytest.mark.slow
 def test_under_torchrun_sigterm_saves(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     configure(tmp_path, tiny, trainer_save_steps=10**6)

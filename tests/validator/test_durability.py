@@ -277,6 +277,7 @@ def test_parts_that_the_audit_does_not_name_must_be_there_too(net, monkeypatch, 
 
 
 @pytest.mark.serial
+@pytest.mark.slow
 def test_a_validator_killed_mid_window_agrees_with_one_that_was_not(net, tmp_path):
     miners = [net.miner("a"), net.miner("b"), net.miner("cheat", MINERS["best-of-n"])]
     subnets = {name: net.subnet(name, stake=1) for name in ("steady", "killed")}

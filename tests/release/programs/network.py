@@ -11,9 +11,10 @@ from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 from pathlib import Path
 
+from grail.localnet.processes import Processes
+
 from grail.localnet.driver import next_block
 from grail.localnet.plan import TRAINER, Node, Plan, RunFolder
-from grail.localnet.processes import Processes
 from grail.network.local.chain import LocalChain
 from grail.protocol.constants import LOCAL
 

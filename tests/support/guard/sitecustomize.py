@@ -1,5 +1,6 @@
 """Refuses sockets other than loopback. On PYTHONPATH, so every process of the suite loads it."""
 
+import atexit
 import gc
 import ipaddress
 import sys
@@ -25,3 +26,4 @@ def _refuse_outside(event, args):
 
 sys.addaudithook(_refuse_outside)
 gc.set_threshold(50_000)  # collecting while torch is imported is a seventh of a process's start
+atexit.register(gc.freeze)  # and collecting it at the end is another
