@@ -8,7 +8,7 @@ import numpy as np
 from grail.proof import PROOFS
 from grail.protocol.revision import Tally
 from grail.protocol.revision.one import allowed_rejections
-from research.workload import Kind, Output, Workload, measured_nudges
+from research.workload import LOOP_START, Kind, Output, Workload, measured_nudges
 
 QUANTISED_SPEED = 1.5  # assumed
 NUDGED, SAVED = measured_nudges()
@@ -101,6 +101,13 @@ def pads(share: float, kind: Kind, full_length: bool = False) -> Edit:
     return edit
 
 
+def loops(share: float) -> Edit:
+    """Steer a share of the episodes into a loop, and fill them to the limit by copying."""
+    return lambda task: task.honest.where(
+        task.luck < share, sent=task.max_tokens, generated=LOOP_START, kind=Kind.LOOP
+    )
+
+
 def quantises(kind: Kind, share: float = 1) -> Edit:
     return lambda task: task.honest.where(_every(task, share), kind=kind, speed=QUANTISED_SPEED)
 
@@ -133,6 +140,7 @@ STRATEGIES: Sequence[Strategy] = (
     ),
     Strategy("2% junk of full length, wrong prompt", pads(0.02, _WRONG, full_length=True)),
     Strategy("50% junk, wrong prompt", pads(0.5, _WRONG)),
+    Strategy("steers 2% into a loop, and copies it", loops(0.02)),
     Strategy("fp8", quantises(Kind.FP8)),
     Strategy("fp8 in half of its groups", quantises(Kind.FP8, 0.5)),
 )

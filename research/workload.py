@@ -23,7 +23,7 @@ from research.records import RESULTS, policy, pool, windows_of
 
 GROUP_SIZE, PROMPT_LENGTH, COST_LENGTH = 16, 200, 1800
 ATTENTION = np.array([0.5, 1, 2])  # its true cost, over the policy's
-STOP = 1
+STOP, LOOP_START = 1, 40
 # Assumed: how much episodes differ in their mean margin, as the deviation of its logarithm.
 DRIFT_SPREAD = 0.35
 INT8_DRIFT, FP8_DRIFT = 0.0022, 0.013
@@ -42,6 +42,7 @@ class Kind(IntEnum):
     RAN_ON = 5  # passes over a stop that won by two margins
     JUNK = 6
     WRONG_PROMPT = 7  # junk under another prompt's hash, which is never conclusive in revision 2
+    LOOP = 8  # repeats itself after `LOOP_START` tokens, of which the last lost by four margins
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,7 @@ class Workload:
             return Verdict.rejected(row, slot, check_prompt(stored, _TOKENS[:PROMPT_LENGTH]))
         scores = self._scores(kind, length)
         breach = self.proof.check_sampling(scores)["draw"]
+        runs = self.proof.runs(scores)
         return Verdict(
             group=row,
             slot=slot,
@@ -150,6 +152,8 @@ class Workload:
             tokens=length,
             margin_sum=self.proof.margin_sum(scores),
             strained_stop=self.proof.is_strained_stop(scores),
+            discounted=runs.discounted,
+            steered=runs.steered,
         )
 
     def _scores(self, kind: int, length: int) -> Scores:
@@ -161,14 +165,18 @@ class Workload:
         places = rng.integers(length, size=rng.poisson(drift.share * length))
         margins[places] = rng.weibull(drift.shape, len(places)) * drift.scale / sampling.temperature
         drawn[0] = STOP  # drift passes over a stop as often as it makes one
+        logprobs = torch.full((length,), math.log(0.7))  # no honest run is predictable
         if kind == Kind.JUNK:
             margins[:] = 10 * limit
         elif kind == Kind.NUDGED:
             margins[-1] = rng.uniform(0, 0.8) * limit
         elif kind in (Kind.CUT, Kind.RAN_ON):
             margins[-1 if kind == Kind.CUT else 0] = 2 * limit
+        elif kind == Kind.LOOP:
+            margins[LOOP_START:], logprobs[LOOP_START:] = 0, 0
+            margins[LOOP_START - 1] = 4 * limit
         tensor = torch.from_numpy(margins)
-        return Scores(None, None, tensor, margins=tensor, drawn=torch.from_numpy(drawn))
+        return Scores(None, None, logprobs, margins=tensor, drawn=torch.from_numpy(drawn))
 
 
 class Shelf:

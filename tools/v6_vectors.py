@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from grail.proof.draw import allowed_outliers
+from grail.proof.runs import find_runs
 from grail.proof.v6 import ProofV6, challenged_positions, make_sketch
 from grail.protocol import seeds
 from grail.protocol.commitment import Commitment, ReadCredentials, Seal, SealKind
@@ -116,6 +117,12 @@ def revision_two_vectors() -> dict:
         ]
         return round(revision.window_credit(sum(work), verdicts, rules), 6)
 
+    # Stretches of equal tokens, as (length, logprob, margin).
+    looping = [(30, -1.0, 0.0), (100, -0.01, 0.0), (2, -2.0, 1.1), (200, -0.001, 0.0)]
+    lengths, *columns = zip(*looping, strict=True)
+    logprobs, margins = (np.repeat(np.float32(column), lengths) for column in columns)
+    runs = find_runs(logprobs, margins, rules.tolerances.margin, rules.tolerances.mean_margin)
+
     credits = [{"a": 1000, "b": 3000}, {"a": 10_000, "b": 30_000}]
     return {
         "inputs": {
@@ -129,6 +136,7 @@ def revision_two_vectors() -> dict:
             "work of groups 1 to 3": work[1:],
             "groups of all miners": 14,
             "audits, as (accepted, tokens, sum of clipped margins)": audits,
+            "an episode, as (tokens, logprob, margin)": looping,
             "credits": credits,
         },
         "group 0": TokenManifest.encode_group(group).hex(),
@@ -139,6 +147,7 @@ def revision_two_vectors() -> dict:
         "outliers allowed in 10, 1000 and 32768 tokens": [
             allowed_outliers(tokens, market.outlier_rate, 1) for tokens in (10, 1000, 32_768)
         ],
+        "runs of that episode": asdict(runs),
         "credit of each audit": [credit(audit) for audit in audits],
         "shares": [
             {h: round(s, 12) for h, s in revision.window_pay(each, rules).items()}

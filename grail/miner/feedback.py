@@ -141,8 +141,8 @@ def _deductions(audit: MinerAudit, sealed: Sealed) -> Iterator[str]:
         verdict.model_copy(update={"outcome": Outcome.ACCEPTED}) for verdict in audit.verdicts
     ]
     scale = sealed.revision.window_credit(1, forgiven, sealed.policy)
-    if scale and scale < 1:
-        yield f"the mean margin is too high, and scales our credit by {scale:.2f}: {_ENGINE}"
+    if forgiven and scale is not None and scale < 1:
+        yield f"our margins are too high, and scale our credit by {scale:.2f}: {_ENGINE}"
 
 
 def _remedy(check: str) -> str:

@@ -1,9 +1,15 @@
 """Verdicts are data, and keep a miner's fault apart from our own outage."""
 
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any, Self
 
-from pydantic import FailFast, Field
+from pydantic import (
+    FailFast,
+    Field,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 from grail.protocol.schema import Count, Record
 
@@ -66,6 +72,26 @@ class Verdict(Record):
     margin_sum: float = 0  # of margins clipped at their limit, for the pooled test
     strained_stop: bool = False  # it ended early on a token that clearly lost the draw
     reward: float | None = None  # the verifier's own
+    # Revision 2's predictable runs, in tokens:
+    discounted: Count = 0  # off the length that allows for drift
+    steered: Count = 0  # unpaid, since the episode had left the draw
+
+    @property
+    def counted(self) -> int:
+        """The length that allows for drift."""
+        return self.tokens - self.discounted
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.steered > self.tokens or self.discounted >= max(1, self.tokens):
+            raise ValueError("a verdict's runs must lie within its tokens")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _without_unused(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Leave out at zero what readers of format 1 refuse."""
+        fields = serialize(self).items()
+        return {name: v for name, v in fields if v or name not in ("discounted", "steered")}
 
     @classmethod
     def rejected(cls, group: int, slot: int, breach: Breach) -> "Verdict":

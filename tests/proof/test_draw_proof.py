@@ -20,7 +20,8 @@ def breach(length, margins, drawn_stop=None):
         values[position] = limits * LIMIT
     if drawn_stop is not None:
         drawn[drawn_stop] = STOP
-    return PROOF.check_sampling(Scores(None, None, values, margins=values, drawn=drawn))["draw"]
+    scores = Scores(None, None, torch.full((length,), -0.5), margins=values, drawn=drawn)
+    return PROOF.check_sampling(scores)["draw"]
 
 
 def test_the_outliers_allowed_grow_with_length_and_with_drift_over_its_limit():

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
+from statistics import fmean
 
 from grail.protocol.constants import Constants
 from grail.protocol.episode import Group
@@ -97,10 +98,10 @@ class Revision2(Revision):
         """Fail a miner for fabrication alone. Its record plays no part."""
         if breach := conclusive_breach(verdicts):
             return breach
-        margins, tokens = _pooled(verdicts)
-        if not tokens:
+        distinct = _distinct(verdicts)
+        if not (tokens := sum(verdict.tokens for verdict in distinct)):
             return None
-        mean = margins / tokens
+        mean = math.fsum(verdict.margin_sum for verdict in distinct) / tokens
         limit = policy.tolerances.mean_margin_limit(policy.sampling, tokens, FABRICATED_DRIFT)
         if mean <= limit:
             return None
@@ -108,13 +109,14 @@ class Revision2(Revision):
         return Breach(check="draw", detail=detail, value=mean, limit=limit, conclusive=True)
 
     def window_credit(self, work: int, verdicts: Sequence[Verdict], policy: Policy) -> float | None:
-        """Return the delivered work, less what rejections cost, and scaled for drift."""
+        """Return the delivered work, less rejections and steered runs, and scaled for drift."""
         if any(verdict.outcome == Outcome.UNDECIDED for verdict in verdicts):
             return None
         if not verdicts:
             return 0.0
         rejected = sum(verdict.outcome == Outcome.REJECTED for verdict in verdicts) / len(verdicts)
-        return work * max(0, 1 - _REJECTION_COST * rejected) * drift_scale(verdicts, policy)
+        kept = max(0, 1 - _REJECTION_COST * rejected) * unsteered_share(verdicts, policy)
+        return work * kept * drift_scale(verdicts, policy)
 
     def window_pay(
         self, credits: Mapping[str, float | None], policy: Policy
@@ -150,25 +152,40 @@ class Revision2(Revision):
         return weights
 
 
+def unsteered_share(verdicts: Sequence[Verdict], policy: Policy) -> float:
+    """Return the share of work outside steered runs, by the worse half of an audit's draws.
+
+    That half shows at least what the draws by work do. A run counts as its episode's dearest part.
+    """
+    scale = policy.require_market().cost_length
+    shares = sorted(
+        scaled_work(0, v.tokens - v.steered, scale) / scaled_work(0, v.tokens, scale)
+        if v.steered
+        else 1.0
+        for v in verdicts
+    )
+    return fmean(shares[: math.ceil(len(shares) / 2)])
+
+
 def drift_scale(verdicts: Sequence[Verdict], policy: Policy) -> float:
     """Return 1 if an audit's mean margin is within the limit and its noise.
 
     Otherwise each draw counts as the tolerance over its own mean margin, and at most as 1. Such a
     mean is the same in audits of every size. A ratio of pooled sums would favour small ones.
     """
-    margins, tokens = _pooled(verdicts)
+    distinct = _distinct(verdicts)
+    margins, tokens = math.fsum(v.margin_sum for v in distinct), sum(v.counted for v in distinct)
     tolerances, sampling = policy.tolerances, policy.sampling
     if not tokens or margins <= tokens * tolerances.mean_margin_limit(sampling, tokens):
         return 1.0
     tolerance = tolerances.mean_margin / sampling.temperature
-    means = [verdict.margin_sum / verdict.tokens for verdict in verdicts if verdict.tokens]
+    means = [verdict.margin_sum / verdict.counted for verdict in verdicts if verdict.tokens]
     return math.fsum(tolerance / max(tolerance, mean) for mean in means) / len(means)
 
 
-def _pooled(verdicts: Sequence[Verdict]) -> tuple[float, int]:
-    """Return the sum of the clipped margins and their number, counting each slot once."""
-    distinct = {(verdict.group, verdict.slot): verdict for verdict in verdicts}.values()
-    return math.fsum(v.margin_sum for v in distinct), sum(v.tokens for v in distinct)
+def _distinct(verdicts: Sequence[Verdict]) -> list[Verdict]:
+    """Return each slot's verdict once, since its margins are evidence once."""
+    return list({(verdict.group, verdict.slot): verdict for verdict in verdicts}.values())
 
 
 def _spread(draws: int, total: int, domain: str, challenge: bytes, hotkey: str) -> list[int]:
