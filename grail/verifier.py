@@ -13,7 +13,6 @@ from grail.model.language_model import LanguageModel
 from grail.model.scoring import Scores
 from grail.network.wallet import is_signed_by
 from grail.proof import Proof
-from grail.proof.runs import Runs
 from grail.protocol.episode import Call, Episode, Group, Noise, Tokens
 from grail.protocol.errors import OutageError, ProtocolViolationError
 from grail.protocol.seeds import Assignment
@@ -151,7 +150,6 @@ class Verifier:
         breaches = tuple(breach for breach in findings.values() if breach)
         lacks_grade = self.task and self.proof.has_claims and grade is None
         outcome = Outcome.UNDECIDED if lacks_grade else Outcome.ACCEPTED
-        runs = self.proof.runs(scores) if scores else Runs()
         verdict = Verdict(
             group=group,
             slot=slot,
@@ -161,8 +159,7 @@ class Verifier:
             margin_sum=self.proof.margin_sum(scores) if scores else 0.0,
             strained_stop=self.proof.is_strained_stop(scores) if scores else False,
             reward=grade.reward if grade else None,
-            discounted=runs.discounted,
-            steered=runs.steered,
+            steered=self.proof.steered_tokens(scores) if scores else 0,
         )
         return Verification(verdict, findings, scores, grade)
 

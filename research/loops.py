@@ -2,12 +2,14 @@
 
     .venv/bin/python -m research.loops
 
-It decodes a few tokens by the draw, and fills the episode with repeats of the last of them.
+It decodes up to a full stop or a comma, and fills the episode with repeats of that last clause.
+And what does the rule against that cost an honest miner whose text is often predictable?
 """
 
 import json
+import math
 from collections import Counter
-from itertools import product
+from itertools import pairwise, product
 
 import numpy as np
 
@@ -17,12 +19,15 @@ from grail.generate.torch_engine import TorchEngine
 from grail.model.files import resolve_model
 from grail.model.tokenizer import Tokenizer
 from grail.proof.draw import DrawProof
+from grail.proof.runs import count_steered
 from grail.protocol.episode import Call
+from grail.protocol.policy import DEFAULT_TOLERANCES
+from research.workload import DRIFT_SPREAD, MEASURED
 from tests.support.models import CPU_BF16, SMOL, loaded
 from tests.support.records import sampling
 
-QUESTION, SEEDS = "Write a story about a lighthouse.", range(32)
-DECODED, PHRASES, LENGTH = 32, (1, 2, 4, 8, 16), 2048
+QUESTION, SEEDS = "Write a story about a lighthouse.", range(24)
+DECODED, LENGTH = 48, 2048
 LOOKED_AT = 64  # repeats that the miner scores, to drop the tries that do not settle
 
 
@@ -36,8 +41,13 @@ def measure() -> Counter[str]:
     [starts] = generate_tokens(TorchEngine(model, 2), [(prompt, SEEDS)], params)
     proof = DrawProof(sampling(max_tokens=LENGTH, temperature=0.7), tokenizer.stop_ids)
     limit, fates = proof.tolerances.margin_limit(proof.sampling), Counter[str]()
-    for (seed, start), phrase in product(zip(SEEDS, starts, strict=True), PHRASES):
-        tokens = np.concatenate([start, np.resize(start[-phrase:], LENGTH - len(start))])
+    marks = [tokenizer.encode(mark)[0] for mark in ".,"]
+    tries = [
+        (seed, np.concatenate([start[:end], np.resize(start[begin:end], LENGTH - end)]))
+        for seed, start in zip(SEEDS, starts, strict=True)
+        for begin, end in pairwise([0, *np.flatnonzero(np.isin(start, marks)) + 1])
+    ]
+    for seed, tokens in tries:
         [first] = proof.score(model, [Call(prompt, tokens[: DECODED + LOOKED_AT], seed)], "sglang")
         fates["tries"] += 1
         if first.margins.max() > 8 * limit or (first.margins > limit).sum() > 9:
@@ -46,10 +56,29 @@ def measure() -> Counter[str]:
         if proof.check_sampling(scores)["draw"]:
             fates["settled, and rejected"] += 1
         else:
-            is_paid = proof.runs(scores).steered < LENGTH / 2
+            is_paid = proof.steered_tokens(scores) < LENGTH / 2
             fates["settled, and paid" if is_paid else "settled, and steered"] += 1
     return fates
 
 
+def honest_loss(drift: float, stretch: int, length: int = 4000, episodes: int = 2000) -> float:
+    """Return the share of tokens that count as steered, if doubtful and certain text take turns.
+
+    Only the doubtful text drifts, with a mean margin of `drift`.
+    """
+    rng, limits = np.random.default_rng(0), DEFAULT_TOLERANCES
+    in_doubt, steered = np.arange(length) // stretch % 2 == 0, 0
+    for _ in range(episodes):
+        own = MEASURED.at(drift * rng.lognormal(-(DRIFT_SPREAD**2) / 2, DRIFT_SPREAD))
+        flips = in_doubt & (rng.random(length) < own.share)
+        margins = np.where(flips, rng.weibull(own.shape, length) * own.scale, 0)
+        logprobs = np.where(in_doubt, math.log(0.7), 0)
+        steered += count_steered(logprobs, margins, limits.margin, limits.mean_margin)
+    return steered / (episodes * length)
+
+
 if __name__ == "__main__":
+    tolerance = DEFAULT_TOLERANCES.mean_margin
+    for drift, stretch in product((MEASURED.mean, tolerance, 3 * tolerance), (200, 2000)):
+        print(f"drift {drift:.4f}, stretches of {stretch}: {honest_loss(drift, stretch):.2%}")
     print(json.dumps(measure()))

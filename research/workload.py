@@ -143,7 +143,6 @@ class Workload:
             return Verdict.rejected(row, slot, check_prompt(stored, _TOKENS[:PROMPT_LENGTH]))
         scores = self._scores(kind, length)
         breach = self.proof.check_sampling(scores)["draw"]
-        runs = self.proof.runs(scores)
         return Verdict(
             group=row,
             slot=slot,
@@ -152,8 +151,7 @@ class Workload:
             tokens=length,
             margin_sum=self.proof.margin_sum(scores),
             strained_stop=self.proof.is_strained_stop(scores),
-            discounted=runs.discounted,
-            steered=runs.steered,
+            steered=self.proof.steered_tokens(scores),
         )
 
     def _scores(self, kind: int, length: int) -> Scores:
@@ -165,7 +163,7 @@ class Workload:
         places = rng.integers(length, size=rng.poisson(drift.share * length))
         margins[places] = rng.weibull(drift.shape, len(places)) * drift.scale / sampling.temperature
         drawn[0] = STOP  # drift passes over a stop as often as it makes one
-        logprobs = torch.full((length,), math.log(0.7))  # no honest run is predictable
+        logprobs = torch.full((length,), math.log(0.7))  # `research.loops` has honest runs
         if kind == Kind.JUNK:
             margins[:] = 10 * limit
         elif kind == Kind.NUDGED:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from grail.proof.draw import allowed_outliers
-from grail.proof.runs import find_runs
+from grail.proof.runs import count_steered
 from grail.proof.v6 import ProofV6, challenged_positions, make_sketch
 from grail.protocol import seeds
 from grail.protocol.commitment import Commitment, ReadCredentials, Seal, SealKind
@@ -121,7 +121,9 @@ def revision_two_vectors() -> dict:
     looping = [(30, -1.0, 0.0), (100, -0.01, 0.0), (2, -2.0, 1.1), (200, -0.001, 0.0)]
     lengths, *columns = zip(*looping, strict=True)
     logprobs, margins = (np.repeat(np.float32(column), lengths) for column in columns)
-    runs = find_runs(logprobs, margins, rules.tolerances.margin, rules.tolerances.mean_margin)
+    steered = count_steered(
+        logprobs, margins, rules.tolerances.margin, rules.tolerances.mean_margin
+    )
 
     credits = [{"a": 1000, "b": 3000}, {"a": 10_000, "b": 30_000}]
     return {
@@ -147,7 +149,7 @@ def revision_two_vectors() -> dict:
         "outliers allowed in 10, 1000 and 32768 tokens": [
             allowed_outliers(tokens, market.outlier_rate, 1) for tokens in (10, 1000, 32_768)
         ],
-        "runs of that episode": asdict(runs),
+        "steered tokens of that episode": steered,
         "credit of each audit": [credit(audit) for audit in audits],
         "shares": [
             {h: round(s, 12) for h, s in revision.window_pay(each, rules).items()}

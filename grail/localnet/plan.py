@@ -18,6 +18,7 @@ from grail.model.files import resolve_model
 from grail.network.local.chain import Ledger
 from grail.network.local.network import LEDGER_FILE
 from grail.network.wallet import Hotkey, load_hotkey, write_hotkey
+from grail.node.state import MARK_FILE
 from grail.protocol.errors import ConfigError, MalformedError, MissingObjectError
 from grail.protocol.hashing import tagged_hash
 from grail.protocol.schema import Count, Record, describe, parse_json
@@ -214,10 +215,11 @@ class RunFolder:
         if self.has_begun():
             return Ledger(final)
         self.keep_plan(plan)
-        for earlier in ("store", "nodes"):  # of a start that failed, perhaps on another chain
-            shutil.rmtree(self.path / earlier, ignore_errors=True)
-        for leftover in self.path.glob(f"{LEDGER_FILE}*"):
-            leftover.unlink()
+        shutil.rmtree(self.path / "store", ignore_errors=True)
+        # A start that failed has tied its nodes to a chain that is now made anew.
+        for pattern in (f"{LEDGER_FILE}*", f"nodes/*/{MARK_FILE}"):
+            for leftover in self.path.glob(pattern):
+                leftover.unlink()
 
         addresses = [self._write_hotkey(plan, node).address for node in plan.nodes]
         secret = tagged_hash("local-chain", plan.seed)

@@ -182,7 +182,6 @@ class ScenarioResult:
     audits: int
     failed_audits: int
     credit_lost: float  # a share, in the smallest or the largest audits, whichever lose more
-    discounted: int = 0  # of the tokens, for predictable runs. Means and rates are over the rest
 
 
 @dataclass(frozen=True)
@@ -246,7 +245,7 @@ class Calibration:
             if name != "outlier_rate":
                 return max(float(getattr(result, name)) for result in honest)
             outliers = sum(result.outliers for result in honest) + _UNSEEN_OUTLIERS
-            return outliers / sum(result.tokens - result.discounted for result in honest)
+            return outliers / sum(result.tokens for result in honest)
 
         return {name: max(_BOUNDS[name][0], _HEADROOM[name] * seen(name)) for name in self.in_force}
 
@@ -367,7 +366,7 @@ def _summarize(
     sketches = [each.sketch_error for each in measurements if each.sketch_error is not None]
     logprobs = [each.logprob_error for each in measurements if each.logprob_error is not None]
     verdicts = [each.verdict for each in measurements]
-    failures, counted = _failures(verdicts, policy), sum(verdict.counted for verdict in verdicts)
+    failures = _failures(verdicts, policy)
     return ScenarioResult(
         set_up=str(scenario),
         honest=scenario.cheat is None,
@@ -376,7 +375,7 @@ def _summarize(
         shortest=min(verdict.tokens for verdict in verdicts),
         longest=max(verdict.tokens for verdict in verdicts),
         draw_match=float((margins == 0).mean()),
-        mean_margin=float(margins.mean()) * (len(margins) / counted),
+        mean_margin=float(margins.mean()),
         margin=float(margins.max()),
         sketch_error=max(sketches, default=None),
         median_sketch_error=float(np.median(sketches)) if sketches else None,
@@ -388,7 +387,6 @@ def _summarize(
         audits=len(failures),
         failed_audits=sum(failures),
         credit_lost=_credit_lost(measured, policy),
-        discounted=len(margins) - counted,
     )
 
 

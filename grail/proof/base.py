@@ -10,7 +10,6 @@ import numpy as np
 
 from grail.model.language_model import LanguageModel
 from grail.model.scoring import Scores
-from grail.proof.runs import Runs
 from grail.protocol.episode import Call, Episode, Evidence, Floats, Noise, ProofVersion
 from grail.protocol.errors import ProtocolViolationError
 from grail.protocol.policy import DEFAULT_TOLERANCES, Sampling, Tolerances
@@ -76,9 +75,9 @@ class Proof(ABC):
         """Return a call's part in the pooled test of margins, if the proof has one."""
         return 0.0
 
-    def runs(self, scores: Scores) -> Runs:
-        """Return a call's predictable runs, if the proof looks for them."""
-        return Runs()
+    def steered_tokens(self, scores: Scores) -> int:
+        """Return how many of a call's tokens are unpaid, if the proof looks for steered runs."""
+        return 0
 
     def is_strained_stop(self, scores: Scores) -> bool:
         """Return whether a completion ends early on a token that clearly lost the draw."""

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from grail.model.language_model import LanguageModel
 from grail.model.scoring import Scores, score_calls
 from grail.proof.base import Proof
-from grail.proof.runs import Runs, find_runs
+from grail.proof.runs import count_steered
 from grail.protocol.episode import Call, Episode, Noise
 from grail.protocol.policy import DEFAULT_OUTLIER_RATE, OUTLIER_RATE_BOUNDS
 from grail.protocol.revision.base import binomial_limit
@@ -79,10 +79,9 @@ class DrawProof(Proof):
         worst, outliers = int(margins.argmax()), np.flatnonzero(margins > limit)
         if not len(outliers):
             return {"draw": None}
-        counted = len(margins) - self.runs(scores).discounted
-        mean_limit = self.tolerances.mean_margin_limit(self.sampling, counted)
-        drift = self.margin_sum(scores) / counted / mean_limit
-        allowed = allowed_outliers(counted, self.outlier_rate, drift)
+        mean_limit = self.tolerances.mean_margin_limit(self.sampling, len(margins))
+        drift = self.margin_sum(scores) / len(margins) / mean_limit
+        allowed = allowed_outliers(len(margins), self.outlier_rate, drift)
         bound: float
         if len(outliers) > allowed:
             detail, value, bound = "tokens over the margin", float(len(outliers)), allowed
@@ -112,12 +111,12 @@ class DrawProof(Proof):
         clipped = np.minimum(scores.margins.numpy(), self.tolerances.margin_limit(self.sampling))
         return float(clipped.sum(dtype=np.float64))
 
-    def runs(self, scores: Scores) -> Runs:
+    def steered_tokens(self, scores: Scores) -> int:
         if self.sampling is None or scores.margins is None:
-            return Runs()
+            return 0
         limit = self.tolerances.margin_limit(self.sampling)
         mean_limit = self.tolerances.mean_margin / self.sampling.temperature
-        return find_runs(scores.logprobs.numpy(), scores.margins.numpy(), limit, mean_limit)
+        return count_steered(scores.logprobs.numpy(), scores.margins.numpy(), limit, mean_limit)
 
     def _drawn_stops(self, scores: Scores, positions: NDArray[np.intp]) -> list[int]:
         """Return those of these positions at which the draw is a stop token."""

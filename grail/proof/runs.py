@@ -1,8 +1,5 @@
 """Predictable runs, such as loops, which a miner can write down without decoding them."""
 
-import math
-from dataclasses import dataclass
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,28 +11,19 @@ _RUN_TOKENS, _RUN_DOUBT = 64, 4
 _EXPLAINED_MEANS, _EXPLAINED_LIMITS = 4, 2
 
 
-@dataclass(frozen=True)
-class Runs:
-    """What an episode's predictable runs amount to, in tokens."""
+def count_steered(logprobs: Floats, margins: Floats, limit: float, mean_limit: float) -> int:
+    """Count the tokens in runs that closely follow more margin than drift explains.
 
-    discounted: int = 0  # off the length that allows for drift
-    steered: int = 0  # in runs, from where the episode left the draw
-
-
-def find_runs(logprobs: Floats, margins: Floats, limit: float, mean_limit: float) -> Runs:
-    """Measure an episode's runs, given the limits on one margin and on their steady mean."""
+    `limit` is that on one margin, and `mean_limit` that on their steady mean.
+    """
     doubt = -np.expm1(logprobs.astype(np.float64))
     in_run = _in_run(doubt)
-    if not in_run.any():
-        return Runs()
-    # Drift can flip a draw only as far as it is in doubt.
+    # Drift can flip a draw only as far as it is in doubt, so a loop never works an edit off.
     weights = np.where(in_run, doubt * _RUN_TOKENS / _RUN_DOUBT, 1)
-    # The excess of the worst stretch up to each token, so that honest text saves up no allowance.
+    # The excess of the worst stretch that ends at each token: honest text saves up no allowance.
     balance = np.cumsum(margins - _EXPLAINED_MEANS * mean_limit * weights)
     excess = balance - np.minimum.accumulate(np.minimum(balance, 0))
-    has_left = np.maximum.accumulate(excess) > _EXPLAINED_LIMITS * limit
-    counted = min(len(doubt), max(1, math.ceil(weights.sum())))
-    return Runs(discounted=len(doubt) - counted, steered=int((in_run & has_left).sum()))
+    return int((in_run & (excess > _EXPLAINED_LIMITS * limit)).sum())
 
 
 def _in_run(doubt: NDArray[np.float64]) -> NDArray[np.bool_]:

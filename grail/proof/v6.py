@@ -46,6 +46,9 @@ class ProofV6(DrawProof):
     has_claims = True
     fabricated_drift = FABRICATED_MEAN_MARGIN
 
+    def steered_tokens(self, scores: Scores) -> int:
+        return 0  # revision 1 pays by the rollout, and allows no outlier
+
     def sketch(self, scores: Scores, randomness: bytes) -> bytes:
         return make_sketch(scores.predicting_states)
 

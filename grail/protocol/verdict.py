@@ -72,26 +72,18 @@ class Verdict(Record):
     margin_sum: float = 0  # of margins clipped at their limit, for the pooled test
     strained_stop: bool = False  # it ended early on a token that clearly lost the draw
     reward: float | None = None  # the verifier's own
-    # Revision 2's predictable runs, in tokens:
-    discounted: Count = 0  # off the length that allows for drift
-    steered: Count = 0  # unpaid, since the episode had left the draw
-
-    @property
-    def counted(self) -> int:
-        """The length that allows for drift."""
-        return self.tokens - self.discounted
+    steered: Count = 0  # unpaid tokens under revision 2, in runs that were entered by an edit
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if self.steered > self.tokens or self.discounted >= max(1, self.tokens):
-            raise ValueError("a verdict's runs must lie within its tokens")
+        if self.steered > self.tokens:
+            raise ValueError("a verdict cannot have more steered tokens than tokens")
         return self
 
     @model_serializer(mode="wrap")
     def _without_unused(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
         """Leave out at zero what readers of format 1 refuse."""
-        fields = serialize(self).items()
-        return {name: v for name, v in fields if v or name not in ("discounted", "steered")}
+        return {name: v for name, v in serialize(self).items() if v or name != "steered"}
 
     @classmethod
     def rejected(cls, group: int, slot: int, breach: Breach) -> "Verdict":

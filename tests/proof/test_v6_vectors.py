@@ -110,16 +110,12 @@ def test_the_specification_alone_gives_revision_two():
     stretches = given["an episode, as (tokens, logprob, margin)"]
     episode = [(1 - math.exp(p), margin) for count, p, margin in stretches for _ in range(count)]
     starts = [i for i in range(len(episode) - 63) if sum(d for d, _ in episode[i : i + 64]) < 4]
-    counted, excess, has_left, steered = 0, 0, False, 0
+    excess = steered = 0
     for i, (doubt, margin) in enumerate(episode):
         in_run = any(start <= i < start + 64 for start in starts)
-        counted += (weight := 16 * doubt if in_run else 1)
-        excess = max(0, excess + margin - 4 * mean * weight)
-        has_left = has_left or excess > 2 * most
-        steered += in_run and has_left
-    runs = {"discounted": len(episode) - math.ceil(counted), "steered": steered}
-    assert runs == SECOND["runs of that episode"]
-    assert all(runs.values())
+        excess = max(0, excess + margin - 4 * mean * (16 * doubt if in_run else 1))
+        steered += in_run and excess > 2 * most
+    assert steered == SECOND["steered tokens of that episode"] > 0
 
     audits = given["audits, as (accepted, tokens, sum of clipped margins)"]
     for audit, credit in zip(audits, SECOND["credit of each audit"], strict=True):

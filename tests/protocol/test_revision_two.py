@@ -114,11 +114,6 @@ def test_a_steered_loop_is_unpaid_though_only_the_draws_by_work_find_it():
     assert [credit(0, 8), credit(1, 7), credit(4, 4)] == [800, 600, 0]
 
 
-def test_a_loop_does_not_dilute_the_mean_margin():
-    verdicts = [v.model_copy(update={"discounted": 900}) for v in accepted(0.003, 0.003)]
-    assert drift_scale(verdicts, POLICY) == pytest.approx(0.1)
-
-
 def test_only_fabrication_fails_a_miner():
     def failure(verdicts):
         return REVISION.find_failure(verdicts, Tally(100, 100), POLICY, 1e-4)

@@ -98,10 +98,10 @@ class Revision2(Revision):
         """Fail a miner for fabrication alone. Its record plays no part."""
         if breach := conclusive_breach(verdicts):
             return breach
-        distinct = _distinct(verdicts)
-        if not (tokens := sum(verdict.tokens for verdict in distinct)):
+        margins, tokens = _pooled(verdicts)
+        if not tokens:
             return None
-        mean = math.fsum(verdict.margin_sum for verdict in distinct) / tokens
+        mean = margins / tokens
         limit = policy.tolerances.mean_margin_limit(policy.sampling, tokens, FABRICATED_DRIFT)
         if mean <= limit:
             return None
@@ -173,19 +173,19 @@ def drift_scale(verdicts: Sequence[Verdict], policy: Policy) -> float:
     Otherwise each draw counts as the tolerance over its own mean margin, and at most as 1. Such a
     mean is the same in audits of every size. A ratio of pooled sums would favour small ones.
     """
-    distinct = _distinct(verdicts)
-    margins, tokens = math.fsum(v.margin_sum for v in distinct), sum(v.counted for v in distinct)
+    margins, tokens = _pooled(verdicts)
     tolerances, sampling = policy.tolerances, policy.sampling
     if not tokens or margins <= tokens * tolerances.mean_margin_limit(sampling, tokens):
         return 1.0
     tolerance = tolerances.mean_margin / sampling.temperature
-    means = [verdict.margin_sum / verdict.counted for verdict in verdicts if verdict.tokens]
+    means = [verdict.margin_sum / verdict.tokens for verdict in verdicts if verdict.tokens]
     return math.fsum(tolerance / max(tolerance, mean) for mean in means) / len(means)
 
 
-def _distinct(verdicts: Sequence[Verdict]) -> list[Verdict]:
-    """Return each slot's verdict once, since its margins are evidence once."""
-    return list({(verdict.group, verdict.slot): verdict for verdict in verdicts}.values())
+def _pooled(verdicts: Sequence[Verdict]) -> tuple[float, int]:
+    """Return the sum of the clipped margins and their number, counting each slot once."""
+    distinct = {(verdict.group, verdict.slot): verdict for verdict in verdicts}.values()
+    return math.fsum(v.margin_sum for v in distinct), sum(v.tokens for v in distinct)
 
 
 def _spread(draws: int, total: int, domain: str, challenge: bytes, hotkey: str) -> list[int]:
