@@ -12,7 +12,13 @@ from grail.checkpoint.publish import Parent, announced_link
 from grail.model.device import DeviceConfig
 from grail.model.files import resolve_model
 from grail.network.subnet import Subnet
-from grail.protocol.errors import ConfigError, GrailError, OutageError, SetUpError
+from grail.protocol.errors import (
+    ConfigError,
+    GrailError,
+    MissingObjectError,
+    OutageError,
+    SetUpError,
+)
 from grail.protocol.policy import Policy
 from grail.rl.buffer import ReplayBuffer
 from grail.rl.config import TrainConfig
@@ -98,8 +104,7 @@ class TrainerNode:
         while not self._collector.ends_within(_POLL_SECONDS):
             chain.head()  # which tells the supervisor that we are alive
         try:
-            collect = partial(self._collector.collect, window)
-            collected = self._subnet.retry_until(collect, sealed + constants.window_blocks)
+            collected = self._collect(window, until=sealed + constants.window_blocks)
         except SetUpError:
             raise
         except GrailError as error:
@@ -150,6 +155,23 @@ class TrainerNode:
         if self._await(self.publisher.wait, until) and self.publisher.step is None:
             self.publish()
             self._await(self.publisher.wait, until)
+
+    def _collect(self, window: int, until: int) -> Collected:
+        """Collect a window, trying again through an outage until block `until`."""
+        has_read_back = False
+
+        def attempt() -> Collected:
+            nonlocal has_read_back
+            try:
+                return self._collector.collect(window)
+            except MissingObjectError:
+                if not has_read_back:  # a lost checkpoint's replacement must not wait for this
+                    has_read_back = True
+                    self.publisher.resume()
+                    self.await_publisher(until)
+                raise
+
+        return self._subnet.retry_until(attempt, until)
 
     def _await(self, ends_within: Callable[[float], bool], until: int | None) -> bool:
         """Return whether work ends before block `until`. A local chain stands still meanwhile."""

@@ -12,6 +12,7 @@ from grail.checkpoint.feed import CheckpointFeed
 from grail.checkpoint.weights import Weights
 from grail.network.local.store import FolderBucket
 from grail.ops.checkpoints import rollback
+from grail.protocol.commitment import Seal, SealKind
 from grail.protocol.episode import Episode
 from grail.protocol.errors import OutageError
 from grail.rl.trainer import Trainer
@@ -226,3 +227,13 @@ def test_the_kept_reference_model_is_fetched_once_and_again_if_damaged(tmp_path)
     assert kept_copy(kept, fetch) == kept_copy(kept, fetch) == kept and fetch.call_count == 1
     zero_a_block(kept / "model.safetensors")
     assert Weights.open(kept_copy(kept, fetch)).hash() == Weights.open(origin).hash()
+
+
+def test_the_replacement_does_not_wait_while_a_window_of_the_lost_checkpoint_is_retried(net):
+    window = joined(net).window
+    net.ledger.advance(window)
+    miner = net.subnet("miner")
+    miner.commit(Seal(SealKind.SUBMISSION, window, "0" * 64, 1))
+    stored(net, "manifest.json").unlink()
+    net.train(window)
+    assert joined(net).is_anchor and joined(net).window == window + 60
