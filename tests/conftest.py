@@ -15,14 +15,19 @@ from tests.support.models import CPU, SMOL, write_tiny_model
 
 GUARD = Path(__file__).parent / "support" / "guard"
 # xdist's workers inherit the guard, which the download of a model must not.
-DOWNLOAD_ENV = {k: v for k, v in os.environ.items() if not (k == "PYTHONPATH" and v == str(GUARD))}
+GIVEN_PATH = [
+    str(Path(entry).absolute())
+    for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    if entry not in ("", str(GUARD))
+]
+DOWNLOAD_ENV = os.environ | {"PYTHONPATH": os.pathsep.join(GIVEN_PATH)}
 
 runpy.run_path(str(GUARD / "sitecustomize.py"))
 for name in [name for name in os.environ if name.startswith(("GRAIL_", "BT_", "R2_"))]:
     if not name.startswith("GRAIL_TEST_"):
         del os.environ[name]
 os.environ.update(
-    PYTHONPATH=str(GUARD),
+    PYTHONPATH=os.pathsep.join([str(GUARD), *GIVEN_PATH]),
     OMP_NUM_THREADS="1",
     HF_HUB_DISABLE_TELEMETRY="1",
     AWS_EC2_METADATA_DISABLED="true",
