@@ -4,8 +4,12 @@ Settings are read long before a model is needed, so torch is imported only on us
 """
 
 import logging
+import os
+import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from grail.config import AnyCase, Config, DeviceName, setting
@@ -27,6 +31,9 @@ class DeviceConfig(Config):
     threads: int | None = setting(
         None, "CPU threads per process. `grail localnet` shares the cores out", ge=1, le=1024
     )
+    check_memory: bool = setting(
+        True, "Refuse a GPU that [the plan](trainer.md#memory) does not fit. If false, only warn"
+    )
 
     @property
     def torch_device(self) -> "torch.device":
@@ -42,11 +49,11 @@ class DeviceConfig(Config):
         return torch.float32 if self.dtype == "float32" or is_emulated else torch.bfloat16
 
     def on(self, device: str) -> "DeviceConfig":
-        """Return the same precision and threads on another device."""
-        return DeviceConfig(device=device, dtype=self.dtype, threads=self.threads)
+        """Return the same settings on another device."""
+        return DeviceConfig(**dict(DeviceConfig.of(self)) | {"device": device})
 
     def activate(self) -> "DeviceConfig":
-        """Check the device and limit this process's threads. Returns these three settings alone."""
+        """Check the device and limit this process's threads. Returns these settings alone."""
         import torch
 
         require_devices([self.device])
@@ -54,6 +61,37 @@ class DeviceConfig(Config):
             torch.set_num_threads(self.threads)
         log.info("computing on %s in %s", self.device, str(self.torch_dtype).removeprefix("torch."))
         return self.on(self.device)
+
+
+@dataclass(frozen=True)
+class FreeMemory:
+    """The bytes that this process can have, with those that it holds already."""
+
+    device: str
+    on_device: int
+    on_host: int
+
+    @classmethod
+    def of(cls, device: DeviceConfig) -> "FreeMemory":
+        """Ask the system. For a GPU, that gives this process a CUDA context there."""
+        import torch
+
+        on_device = on_host = _free_on_host()
+        if device.device != "cpu":
+            gpu = device.torch_device
+            on_device = torch.cuda.mem_get_info(gpu)[0] + torch.cuda.memory_reserved(gpu)
+        return cls(device.device, on_device, on_host)
+
+
+def _free_on_host(root: Path = Path("/")) -> int:
+    """Mapped files count as free, since the system drops their pages when it needs the room."""
+    if not (root / "proc/meminfo").exists():
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    text = "".join((root / "proc" / name).read_text() for name in ("meminfo", "self/status"))
+    sizes = re.findall(r"(?m)^(?:MemAvailable|SwapFree|RssAnon):\s*(\d+) kB", text)
+    files = (root / "sys/fs/cgroup" / n for n in ("memory.max", "memory/memory.limit_in_bytes"))
+    limits = (file.read_text().strip() for file in files if file.exists())  # a container's
+    return min([1024 * sum(map(int, sizes)), *(int(n) for n in limits if n.isdigit())])
 
 
 def require_devices(names: Iterable[str]) -> None:

@@ -81,6 +81,11 @@ class TrainConfig(Config):
             return self.trainer_max_staleness
         return _STALE_CHECKPOINTS * max(self.sync_interval, self.trainer_steps_per_window)
 
+    def recomputes(self, device: str) -> bool:
+        """Return whether each layer is computed again in the backward pass."""
+        chosen = self.trainer_activation_checkpointing
+        return device != "cpu" if chosen is None else chosen
+
     def check(self) -> None:
         """Raise `ConfigError` if these settings contradict each other."""
         if self.dist_pulse_diloco and "diloco" not in self.dist_strategy:

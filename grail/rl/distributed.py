@@ -2,11 +2,12 @@
 
 import logging
 import os
+import socket
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from grail.model.device import DeviceConfig
+from grail.model.device import DeviceConfig, FreeMemory
 from grail.protocol.errors import GrailError, OutageError
 from grail.runtime.signals import interrupt_main_thread
 from grail.runtime.threads import every
@@ -111,6 +112,14 @@ class WorkerGroup:
                 raise
             finally:
                 self.is_busy = was_busy
+
+    def free_memory(self) -> tuple[FreeMemory, int]:
+        """Return the least that any rank has free, and the number of their hosts."""
+        with self.together(WorkerGroup.free_memory.__name__, (), {}):
+            own = (socket.gethostname(), FreeMemory.of(self.device))
+            hosts, free = zip(*self.world.all_gather_objects(own), strict=True)
+        fullest = min(free, key=lambda each: each.on_device)
+        return replace(fullest, on_host=min(each.on_host for each in free)), len(set(hosts))
 
     def commands(self) -> Iterator[tuple[Any, ...]]:
         """On another rank, yield rank 0's commands until it stops leading."""

@@ -78,7 +78,9 @@ class Learner:
                     "the reference model has another vocabulary: change GRAIL_REF_MODEL_ID"
                 )
             self.optimizer = InnerOptimizer(masters)
-            self.outer = OuterOptimizer(masters, config, self._world) if config.is_diloco else None
+            self.outer = None
+            if config.is_diloco:
+                self.outer = OuterOptimizer(masters, config, self._world, self._device)
             self._parameters = sum(master.numel() for master in masters.values())
             self._peak_flops = _peak_flops(workers.device)
 
@@ -126,9 +128,10 @@ class Learner:
             sums += self._backward(micro_batch, kl_coef)
         for filler in fillers:
             self._backward(filler, kl_coef)
-        if not (self._is_sharded or self.outer):
+        if world.size > 1 and not (self._is_sharded or self.outer):
             for gradient in self.optimizer.gradients().values():
-                world.all_reduce(gradient)
+                # An offloaded one too goes over the GPUs' links, which are faster than the hosts'.
+                gradient.copy_(world.all_reduce(gradient.to(self._device)))
 
         sizes = (sum(len(m.batch.targets) for m in own), sum(len(m.batch) for m in own))
         tokens, fed, loss, *totals = world.totals(*sizes, *sums.tolist())

@@ -3,6 +3,7 @@
 import ctypes
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from grail.rl.config import TrainConfig
 from grail.rl.distributed import World, local
 
 DENSE_ABOVE_BYTES = 4 << 30  # gathered from all ranks
+PIECE = 1 << 24  # entries that are worked on at once, where a whole tensor would cost gigabytes
 
 _BETAS = (0.9, 0.95)
 _WEIGHT_DECAY = 0.1
@@ -75,20 +77,26 @@ class InnerOptimizer:
             # A save has one count for all tensors.
             optimizer.state[master]["step"] = self._steps.to(gradient.device, copy=True)
             optimizer.step()
-            changed.append(before.ne(local(master).bfloat16()).count_nonzero())
+            pieces = (tensor.view(-1).split(PIECE) for tensor in (before, local(master)))
+            changed += [a.ne(b.bfloat16()).count_nonzero() for a, b in zip(*pieces, strict=True)]
         self._steps += 1
         return int(sum(changed))
 
 
 class OuterOptimizer:
-    """DiLoCo's outer step (arXiv:2311.08105), and PULSE, which sends only what bf16 would show."""
+    """DiLoCo's outer step (arXiv:2311.08105), and PULSE, which sends only what bf16 would show.
 
-    def __init__(self, masters: Mapping[str, Tensor], config: TrainConfig, world: World) -> None:
-        self._masters, self._config, self._world = masters, config, world
-        self.global_parameters = {name: master.clone() for name, master in masters.items()}
-        self._momenta = {name: torch.zeros_like(master) for name, master in masters.items()}
-        is_pulse = config.strategy == "pulse_diloco"
-        self.residuals = {n: torch.zeros_like(m) for n, m in masters.items()} if is_pulse else {}
+    Its state is on the host. A step brings one piece at a time to `device`, to compute and send.
+    """
+
+    def __init__(
+        self, masters: Mapping[str, Tensor], config: TrainConfig, world: World, device: torch.device
+    ) -> None:
+        self._masters, self._config, self._world, self._device = masters, config, world, device
+        self.global_parameters = {n: m.to("cpu", copy=True) for n, m in masters.items()}
+        agreed, is_pulse = self.global_parameters.items(), config.strategy == "pulse_diloco"
+        self._momenta = {name: torch.zeros_like(tensor) for name, tensor in agreed}
+        self.residuals = {name: torch.zeros_like(tensor) for name, tensor in agreed if is_pulse}
         self._sent = 0
 
     def shared_state(self) -> dict[str, Tensor]:
@@ -105,42 +113,54 @@ class OuterOptimizer:
         """Take Nesterov's step on the ranks' mean pseudo-gradient, and return the bytes sent."""
         self._sent = 0
         lr, momentum = self._config.dist_diloco_outer_lr, self._config.dist_diloco_outer_momentum
-        for name, total in self._gated_sums() if self.residuals else self._sums():
-            mean = total.div_(self._world.size)
-            velocity = self._momenta[name].mul_(momentum).add_(mean)
-            self.global_parameters[name].sub_(mean.add_(velocity, alpha=momentum), alpha=lr)
-            self._masters[name].copy_(self.global_parameters[name])
+        lengths = iter(self._gather_residuals() if self.residuals else ())
+        for master, agreed, momenta, *residual in self._pieces(self._momenta, self.residuals):
+            with self._staged(agreed) as parameter, self._staged(momenta) as velocity:
+                if residual:
+                    total = self._sum_gated(parameter, *residual, next(lengths))
+                else:
+                    total = self._sum_dense(parameter - master.to(self._device))
+                mean = total.div_(self._world.size)
+                velocity.mul_(momentum).add_(mean)
+                master.copy_(parameter.sub_(mean.add_(velocity, alpha=momentum), alpha=lr))
         _trim_heap()
         return self._sent
 
-    def _pseudo_gradient(self, name: str) -> Tensor:
-        return self.global_parameters[name] - self._masters[name]
-
-    def _gate(self, name: str) -> Tensor:
-        """Mark the entries of a residual that would change a weight in bf16."""
-        parameter = self.global_parameters[name]
-        return (parameter - self.residuals[name]).bfloat16() != parameter.bfloat16()
-
-    def _sums(self) -> Iterator[tuple[str, Tensor]]:
+    def _pieces(self, *others: Mapping[str, Tensor]) -> Iterator[tuple[Tensor, ...]]:
+        """Yield like runs of the masters, the agreed weights, and any others that exist."""
+        kinds = [self._masters, self.global_parameters, *filter(None, others)]
         for name in self._masters:
-            yield name, self._sum_dense(self._pseudo_gradient(name))
+            yield from zip(*(kind[name].view(-1).split(PIECE) for kind in kinds), strict=True)
 
-    def _gated_sums(self) -> Iterator[tuple[str, Tensor]]:
-        """What the gate holds back stays in the residual, bit for bit, until it has grown."""
+    @contextmanager
+    def _staged(self, piece: Tensor) -> Iterator[Tensor]:
+        """Yield a piece of the state on the device, and keep what is done to it."""
+        staged = piece.to(self._device)
+        yield staged
+        piece.copy_(staged)
+
+    def _gather_residuals(self) -> list[int | None]:
+        """Add the pseudo-gradient. Returns each piece's longest list, or None to send it dense."""
         counts = []
-        for name, residual in self.residuals.items():
-            residual += self._pseudo_gradient(name)
-            counts.append(int(self._gate(name).count_nonzero()))
+        for master, agreed, held in self._pieces(self.residuals):
+            with self._staged(held) as residual:
+                parameter = agreed.to(self._device)
+                residual += parameter - master.to(self._device)
+                counts.append(int(_gate(parameter, residual).count_nonzero()))
         longest = torch.stack(self._world.all_gather(torch.tensor(counts))).amax(dim=0).tolist()
         is_dense = sum(longest) * self._world.size * _ENTRY_BYTES > DENSE_ABOVE_BYTES
-        for (name, residual), length in zip(self.residuals.items(), longest, strict=True):
-            passes = self._gate(name)
-            if is_dense:
+        return [None if is_dense else length for length in longest]
+
+    def _sum_gated(self, parameter: Tensor, held: Tensor, length: int | None) -> Tensor:
+        """What the gate holds back stays in the residual, bit for bit, until it has grown."""
+        with self._staged(held) as residual:
+            passes = _gate(parameter, residual)
+            if length is None:
                 total = self._sum_dense(residual * passes)
             else:
                 total = self._sum_sparse(residual, passes, length)
             residual.masked_fill_(passes, 0)
-            yield name, total
+        return total
 
     def _sum_dense(self, tensor: Tensor) -> Tensor:
         self._sent += tensor.nbytes
@@ -150,15 +170,20 @@ class OuterOptimizer:
         """Shorter lists are padded with zeros to add at index 0."""
         total = torch.zeros_like(tensor)
         if length:
-            indices = passes.view(-1).nonzero()[:, 0]
+            indices = passes.nonzero()[:, 0]
             padded = (
                 torch.nn.functional.pad(part, (0, length - len(indices)))
-                for part in (indices, tensor.view(-1)[indices])
+                for part in (indices, tensor[indices])
             )
             for places, values in zip(*map(self._world.all_gather, padded), strict=True):
-                total.view(-1).index_add_(0, places, values)
+                total.index_add_(0, places, values)
         self._sent += length * _ENTRY_BYTES
         return total
+
+
+def _gate(parameter: Tensor, residual: Tensor) -> Tensor:
+    """Mark the entries of a residual that would change a weight in bf16."""
+    return (parameter - residual).bfloat16() != parameter.bfloat16()
 
 
 def _trim_heap() -> None:

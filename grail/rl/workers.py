@@ -52,6 +52,8 @@ def follow(device: DeviceConfig, address: str = "env://") -> None:
                     learner = Learner(workers, *args, **kwargs)
                 elif name == Scorer.__name__:
                     scorer.score(*args, **kwargs)
+                elif name == WorkerGroup.free_memory.__name__:
+                    workers.free_memory()
                 else:
                     getattr(learner, name)(*args, **kwargs)
 

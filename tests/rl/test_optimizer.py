@@ -15,7 +15,7 @@ def test_pulse_conserves_its_residual_over_many_steps(monkeypatch, is_dense):
     pulse = train_config(
         dist_strategy="diloco", dist_pulse_diloco=True, dist_diloco_outer_momentum=0
     )
-    outer = OuterOptimizer({"w": weights}, pulse, World())
+    outer = OuterOptimizer({"w": weights}, pulse, World(), torch.device("cpu"))
     for _ in range(20):
         weights += 1e-4 * torch.randn(5000, generator=generator)
         owed = outer.residuals["w"] + (outer.global_parameters["w"] - weights)

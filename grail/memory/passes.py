@@ -1,0 +1,147 @@
+"""The memory of each kind of work on a model, counted from the tensors that its code makes.
+
+`grail/bench/memory.py` measures the same work, and a test holds the two together.
+"""
+
+from collections import Counter
+
+from grail.memory.plan import Plan
+from grail.memory.sizes import Shape, Work
+from grail.model.device import DeviceConfig, emulates_bfloat16
+from grail.model.head import chunk_rows
+from grail.model.scoring import pass_tokens
+from grail.rl.config import TrainConfig
+from grail.rl.optimizer import PIECE
+
+_FP32 = 4
+
+
+def weights(shape: Shape, device: DeviceConfig, name: str = "weights") -> Plan:
+    """Plan a checkpoint that is not trained. On a CPU it stays in its mapped file."""
+    if device.device == "cpu":
+        return Plan()
+    size = device.torch_dtype.itemsize
+    return Plan(
+        Counter({name: size * shape.parameters}), Counter(loading=size * shape.largest_tensor)
+    )
+
+
+def scoring(shape: Shape, device: DeviceConfig, work: Work) -> Plan:
+    """Plan a group's scoring pass, without the weights."""
+    size, fed = device.torch_dtype.itemsize, work.fed_tokens
+    one_pass = work.cut_to(pass_tokens(device.torch_device))
+    state = size * shape.hidden
+    layers = _forward(shape, device, one_pass.fed_tokens, one_pass.key_tokens)
+    if one_pass != work:  # the prompt's keys and values are kept, and earlier passes' results
+        layers += size * shape.layers * 2 * shape.keys * work.prompt_tokens
+        layers += state * max(0, fed - one_pass.fed_tokens - one_pass.sampled_tokens // 2)
+    head = state * fed + max(state * fed, _logits(shape, device, work.sampled_tokens))
+    return Plan(working=Counter(scoring=max(layers, head)))
+
+
+def generating(shape: Shape, device: DeviceConfig, work: Work, groups: int) -> Plan:
+    """Plan the embedded engine with this many groups at their full length, without the weights."""
+    size = _FP32 if device.device == "cpu" else device.torch_dtype.itemsize
+    layer = size * 2 * shape.keys * groups * work.fed_tokens
+    prompt = _forward(shape, device, work.prompt_tokens, work.prompt_tokens)
+    # The cache grows by copying a layer at a time.
+    step = max(layer, prompt, _logits(shape, device, groups * work.episodes))
+    return Plan(working=Counter({"KV cache": shape.layers * layer + step}))
+
+
+def learning(
+    shape: Shape,
+    device: DeviceConfig,
+    work: Work,
+    config: TrainConfig,
+    ranks: int,
+    reference: Shape | None = None,
+) -> Plan:
+    """Plan one rank's learner."""
+    size, count, is_cpu = device.torch_dtype.itemsize, shape.parameters, device.device == "cpu"
+    is_sharded = config.strategy == "fsdp2" and ranks > 1
+    share, held, host = ranks if is_sharded else 1, Counter[str](), Counter[str]()
+    home = host if config.trainer_cpu_offload else held
+    home["optimizer"] = 4 * _FP32 * count // share  # masters, gradients and two moments
+    if not is_sharded and (size != _FP32 or (config.trainer_cpu_offload and not is_cpu)):
+        held["weights"] = size * count
+    if reference and is_sharded:
+        home["reference"] = _FP32 * reference.parameters // ranks
+    elif reference and (size == _FP32 or not is_cpu):
+        held["reference"] = size * reference.parameters
+    largest = shape.largest_tensor // share
+    piece = min(PIECE, largest)
+    update = 0 if config.trainer_cpu_offload and not is_cpu else 2 * largest + 11 * piece
+    if config.is_diloco:
+        is_pulse = config.strategy == "pulse_diloco"
+        host["outer state"] = (2 + is_pulse) * _FP32 * count
+        update = max(update, _FP32 * piece * (4 + 4 * is_pulse))
+    passes = _backward(shape, device, work, config, share, reference)
+    return Plan(held, Counter(step=max(passes, update)), host)
+
+
+def _forward(shape: Shape, device: DeviceConfig, tokens: int, key_tokens: int) -> int:
+    """Return the most that a layer takes without gradients."""
+    size = device.torch_dtype.itemsize
+    mlp = size * (4 * shape.hidden + 3 * shape.mlp)
+    if size != _FP32 and emulates_bfloat16(device.torch_device):  # products go through fp32
+        mlp += _FP32 * shape.hidden + size * shape.mlp
+    attention = size * (3 * shape.hidden + 2 * shape.keys) + 2 * (size + _FP32) * shape.queries
+    return max(tokens * mlp, tokens * attention + size * 2 * shape.keys * key_tokens)
+
+
+def _logits(shape: Shape, device: DeviceConfig, rows: int) -> int:
+    """Return what one chunk of the head takes."""
+    rows, size = min(rows, chunk_rows(device.torch_device)), _FP32
+    if device.device != "cpu":
+        return rows * size * shape.vocabulary
+    if (own := device.torch_dtype.itemsize) != _FP32:
+        size = own + _FP32 * emulates_bfloat16(device.torch_device)
+    return rows * (size * shape.vocabulary + 20 * _FP32 * shape.hidden)  # and the refined columns
+
+
+def _backward(
+    shape: Shape,
+    device: DeviceConfig,
+    work: Work,
+    config: TrainConfig,
+    shards: int,
+    reference: Shape | None,
+) -> int:
+    """Return the most that a full micro-batch takes, forward and backward."""
+    size, is_cpu, hidden = device.torch_dtype.itemsize, device.device == "cpu", shape.hidden
+    chunk = work.cut_to(config.trainer_micro_batch_tokens)
+    tokens = max(config.trainer_micro_batch_tokens, chunk.fed_tokens)
+    sampled = tokens * chunk.sampled_tokens // chunk.fed_tokens
+    keys = tokens * chunk.key_tokens // chunk.fed_tokens
+
+    norm = (_FP32 + 2 * size) * hidden
+    saved = 2 * norm + size * (2 * shape.queries + 4 * shape.mlp)
+    saved += shape.has_head_norms * (_FP32 + size) * (shape.queries + shape.keys)
+    saved += is_cpu * (2 * _FP32 - size) * shape.queries  # whose attention is in fp32
+    layer = tokens * saved + keys * 2 * shape.keys * (_FP32 if is_cpu else size)
+    if config.recomputes(device.device):
+        kept, again = shape.layers * tokens * size * hidden, layer
+    else:
+        kept, again = shape.layers * layer, 0
+
+    head = size * shape.vocabulary * hidden
+    at_head = tokens * norm + sampled * (_FP32 + 2 * size) * hidden + head
+    at_head += _logits(shape, device, sampled) + (not is_cpu) * _logits(shape, device, sampled) // 2
+    in_layer = again + tokens * size * 2 * (shape.mlp + hidden) + size * shape.mlp * hidden
+    # A tied head's gradient waits for the embedding's, and FSDP's for the end of the pass.
+    in_layer += head * (shape.is_tied or shards > 1)
+    at_end = head * (1 + shape.is_tied)
+    if reference:
+        scored = max(_forward(reference, device, tokens, keys), _logits(shape, device, sampled))
+        gathered = size * (reference.outside_layers + 3 * reference.in_layer) * (shards > 1)
+        at_head = max(at_head, tokens * (norm + 2 * size * hidden) + scored + gathered)
+    if shards == 1:
+        # A CPU adds a gradient to its fp32 sum through a copy.
+        copy = _FP32 * shape.vocabulary * hidden * (is_cpu and size != _FP32)
+        return max(kept + max(at_head, in_layer, head + copy), at_end + copy)
+    # FSDP gathers the next layer early, and reduces the last one's gradient in fp32.
+    outside, reduced = size * shape.outside_layers, _FP32 + _FP32 // shards
+    in_layer += (2 * size + _FP32) * shape.in_layer
+    at_end = max(2 * outside + at_end - head, (size + reduced) * shape.outside_layers)
+    return max(outside + kept + max(at_head + size * shape.in_layer, in_layer), at_end)

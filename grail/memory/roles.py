@@ -1,0 +1,161 @@
+"""Each role's need of memory, and the settings that could lower it."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import TypeVar
+
+from grail.config import Config
+from grail.memory.passes import generating, learning, scoring, weights
+from grail.memory.plan import Candidates, Need, Plan
+from grail.memory.sizes import Shape, Work
+from grail.model.device import DeviceConfig, FreeMemory, every_device
+from grail.model.scoring import pass_tokens
+from grail.protocol.policy import Policy
+from grail.rl.config import TrainConfig
+from grail.rl.distributed import WorkerGroup
+
+_LEAST_MICRO_BATCH = 256
+
+_Config = TypeVar("_Config", bound=Config)
+
+
+def scorer_need(role: str, shape: Shape, device: DeviceConfig, work: Work | None = None) -> Need:
+    """Return the need of a validator's or a prover's process. By default, for one full pass."""
+    work = work or Work(1, 1, pass_tokens(device.torch_device) - 1)
+
+    def plan_with(changes: dict[str, object]) -> Plan:
+        own = _changed(device, changes)
+        return weights(shape, own) | scoring(shape, own, work)
+
+    return Need(role, plan_with, _precisions(device))
+
+
+def engine_need(
+    shape: Shape, device: DeviceConfig, work: Work, groups: int, proves: bool = False
+) -> Need:
+    """Return the embedded engine's need, with a prover's if that `proves` on the same GPU."""
+    prover = weights(shape, device, "prover's weights") | scoring(shape, device, work)
+
+    def plan_with(changes: dict[str, object]) -> Plan:
+        running = _number(changes, "miner_batch_groups", groups)
+        engine = weights(shape, device) | generating(shape, device, work, running)
+        return engine + prover if proves else engine
+
+    return Need(
+        "the torch engine",
+        plan_with,
+        {"miner_batch_groups": range(groups - 1, 0, -1)},
+        "use a larger device, or a server such as --engine sglang",
+    )
+
+
+@dataclass(frozen=True)
+class Training:
+    """What rank 0 of a trainer holds and does. No other rank needs more."""
+
+    shape: Shape
+    device: DeviceConfig
+    config: TrainConfig
+    work: Work
+    ranks: int = 1
+    hosts: int = 1
+    reference: Shape | None = None
+    evaluated_samples: int = 0  # of one problem
+    is_offline: bool = False
+    engine_groups: int = 0  # offline, those of an embedded engine on this device
+
+    @property
+    def need(self) -> Need:
+        return Need(
+            f"the trainer ({self.config.strategy}, {self.ranks} rank{'s' * (self.ranks > 1)})",
+            lambda changes: self._changed(changes).plan(),
+            self._candidates(),
+            "use more or larger GPUs under fsdp2, a host with more memory, or a smaller model",
+        )
+
+    def plan(self, evaluated_groups: int = 1) -> Plan:
+        """Plan the learner, and the published weights with which groups are scored."""
+        shape, device, work = self.shape, self.device, self.work
+        learner = learning(shape, device, work, self.config, self.ranks, self.reference)
+        learner = replace(learner, processes=-(-self.ranks // self.hosts))
+        sampler = weights(shape, device, "verifier's weights") | scoring(shape, device, work)
+        evaluated = replace(work, episodes=self.evaluated_samples)
+        if not self.is_offline:  # a thread verifies or evaluates during the steps
+            if self.evaluated_samples:
+                sampler |= generating(shape, device, evaluated, evaluated_groups)
+            return learner + sampler
+        if self.engine_groups:
+            running = min(self.engine_groups, self.config.groups_per_window)
+            sampler |= weights(shape, device, "engine's weights")
+            sampler |= generating(shape, device, work, running)
+            sampler |= generating(shape, device, evaluated, self.engine_groups)
+        return learner | sampler
+
+    def require(self, workers: WorkerGroup) -> None:
+        """Raise `ConfigError` unless this fits every rank of a job."""
+        free, hosts = workers.free_memory()
+        job = replace(self, ranks=workers.world.size, hosts=hosts)
+        job.need.require(free, self.device.check_memory)
+
+    def evaluation_groups(self, most: int) -> int:
+        """Return how many groups an evaluation can run at once, and leave the steps their room."""
+        free = FreeMemory.of(self.device)
+        return next((n for n in range(most, 1, -1) if self.plan(n).fits(free)), 1)
+
+    def _changed(self, changes: dict[str, object]) -> "Training":
+        return replace(
+            self,
+            device=_changed(self.device, changes),
+            config=_changed(self.config, changes),
+            ranks=_number(changes, "dist_nproc", self.ranks),
+            engine_groups=_number(changes, "miner_batch_groups", self.engine_groups),
+        )
+
+    def _candidates(self) -> Candidates:
+        """Those that cost least time come first."""
+        config, device = self.config, self.device.device
+        halves = (config.trainer_micro_batch_tokens >> n for n in range(1, 13))
+        gpus = len(every_device("cuda")) if device != "cpu" and self.hosts == 1 else 0
+        return {
+            "dist_nproc": range(self.ranks + 1, gpus + 1),
+            "dist_strategy": ["fsdp2"],
+            "dist_pulse_diloco": [False],
+            **_precisions(self.device),
+            "miner_batch_groups": range(self.engine_groups - 1, 0, -1),
+            "trainer_micro_batch_tokens": [n for n in halves if n >= _LEAST_MICRO_BATCH],
+            "trainer_activation_checkpointing": [True],
+            "trainer_cpu_offload": [True],
+        }
+
+
+def require_scorer(role: str, device: DeviceConfig, folder: Path, policy: Policy | None) -> None:
+    """Raise `ConfigError` unless this process can load a checkpoint and score with it."""
+    work = Work.of(policy) if policy else None
+    _require_scorer(role, Shape.of_folder(folder), DeviceConfig.of(device), work)
+
+
+@cache  # once it has passed, another process's passing need must not stop a working node
+def _require_scorer(role: str, shape: Shape, device: DeviceConfig, work: Work | None) -> None:
+    scorer_need(role, shape, device, work).require(FreeMemory.of(device), device.check_memory)
+
+
+def groups_that_fit(shape: Shape, device: DeviceConfig, work: Work, most: int) -> int:
+    """Return how many groups an embedded engine can run on a device of its own, or raise."""
+    free, plan = FreeMemory.of(device), engine_need(shape, device, work, 1)
+    plan.require(free, device.check_memory)
+    sizes = range(most, 1, -1)
+    return next((n for n in sizes if engine_need(shape, device, work, n).plan.fits(free)), 1)
+
+
+def _precisions(device: DeviceConfig) -> Candidates:
+    return {"dtype": ["bfloat16"]} if device.dtype == "float32" else {}
+
+
+def _changed(config: _Config, changes: dict[str, object]) -> _Config:
+    own = {name: value for name, value in changes.items() if name in type(config).model_fields}
+    return config.model_copy(update=own)
+
+
+def _number(changes: dict[str, object], name: str, default: int) -> int:
+    return value if isinstance(value := changes.get(name), int) else default
