@@ -1,13 +1,15 @@
 """Each role's planned memory, beside the peak that its real work reaches."""
 
 import gc
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -93,9 +95,8 @@ class Rehearsal:
         config = self.config.model_copy(update={"dist_diloco_inner_steps": 1} | changes)
         if role == "offline":
             config = config.model_copy(update={"trainer_groups_per_step": self.engine_groups})
-            training = Training(shape, device, config, self.generated, ranks, is_offline=True)
-            training = replace(training, engine_groups=self.engine_groups)
-            return training.plan(), partial(self._offline, config)
+            training = Training(shape, device, config, self.generated, ranks)
+            return training.offline(self.engine_groups).plan(), partial(self._offline, config)
         plan = learning(
             shape, device, work, config, ranks, shape if config.trainer_kl_coef else None
         )
@@ -136,11 +137,11 @@ class Rehearsal:
         learner = _compute(partial(Learner, self.workers, config, self.folder, reference))
         budget = config.trainer_micro_batch_tokens
         chunk = work.cut_to(budget)
+        buffered = partial(BufferedGroup, window=0, hotkey="", step=0, env="", temperature=1)
         groups = []
         for number in range(2 * self.workers.world.size * max(1, budget // chunk.fed_tokens)):
             episodes = tuple(Episode((call,), 0) for call in self._calls(chunk, number))
-            sampled = {"temperature": 1, "max_tokens": work.completion_tokens}
-            groups.append(BufferedGroup(Group(number, episodes), 0, "bench", 0, "bench", **sampled))
+            groups.append(buffered(Group(number, episodes), max_tokens=work.completion_tokens))
         advantages = [range(1, 1 + chunk.episodes)] * len(groups)
         _compute(partial(learner.step, groups, advantages, 0, config.trainer_kl_coef))
         return learner
@@ -178,7 +179,8 @@ def _watching(device: torch.device) -> Iterator[list[int]]:
     profiler: Any = torch.autograd.profiler.profile(profile_memory=True)  # type: ignore[no-untyped-call]
     _compute(profiler.__enter__)
     try:
-        yield peaks
+        with patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):  # or other threads would load
+            yield peaks
     finally:
         _compute(partial(profiler.__exit__, None, None, None))
     events = (event for event in profiler.kineto_results.events() if event.name() == "[memory]")

@@ -5,7 +5,7 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -114,7 +114,7 @@ def run_eval(
         settings.pipeline_url or settings.pipeline_backend not in (None, "torch")
     ):
         log.warning("eval uses the torch engine: for the server in your settings, pass --engine")
-    with _open_engine(settings, on_server, samples) as opened:
+    with _open_engine(settings, on_server, folder, task, samples) as opened:
         opened.load(folder, task.policy.context_length)
         result, shown = _evaluate(opened, task, problems, samples, show, output)
     for rollout in shown:
@@ -131,17 +131,24 @@ def run_eval(
 
 
 @contextmanager
-def _open_engine(settings: Settings, on_server: bool, samples: int) -> Iterator["Engine"]:
+def _open_engine(
+    settings: Settings, on_server: bool, folder: Path, task: "Task", samples: int
+) -> Iterator["Engine"]:
     """Only a flag picks a server: the settings may name a miner's, whose weights we would swap."""
     from grail.generate.launch import open_engine
     from grail.generate.torch_engine import TorchEngine
+    from grail.memory.roles import groups_that_fit
+    from grail.memory.sizes import Shape, Work
     from grail.model.language_model import LanguageModel
 
     if on_server:
         with open_engine(settings, settings, settings.cache_dir) as engine:
             yield engine
     else:
-        yield TorchEngine(LanguageModel(settings.activate()), max(1, _BATCH_COMPLETIONS // samples))
+        device, work = settings.activate(), replace(Work.of(task.policy), episodes=samples)
+        most = _BATCH_COMPLETIONS // samples
+        groups = groups_that_fit(Shape.of_folder(folder), device, work, most)
+        yield TorchEngine(LanguageModel(device), groups)
 
 
 def _evaluate(

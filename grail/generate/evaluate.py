@@ -4,7 +4,9 @@ import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from statistics import fmean
 
 from grail.envs.base import Grade
@@ -12,10 +14,14 @@ from grail.envs.task import Task
 from grail.generate.engine import Engine
 from grail.generate.graded import GradedGroup
 from grail.generate.rollouts import GroupRequest, generate_groups
-from grail.protocol.errors import ConfigError
+from grail.protocol.errors import ConfigError, GrailError
 from grail.protocol.hashing import tagged_int
 
 log = logging.getLogger(__name__)
+
+
+class CutShortError(GrailError):
+    """An evaluation was cancelled, and has no result."""
 
 
 @dataclass(frozen=True)
@@ -37,10 +43,12 @@ def evaluate(
     samples: int,
     progress: Callable[[int, int], object] = lambda done, total: None,
     on_group: Callable[[GradedGroup], object] = lambda graded: None,
+    is_over: Callable[[], bool] = lambda: False,
 ) -> Evaluation:
     """Evaluate the engine's weights on fixed problems and seeds, so that checkpoints compare.
 
-    A data set has held-out rows only if the task was opened with the mix's data sets.
+    A data set has held-out rows only if the task was opened with the mix's data sets. Once
+    `is_over`, it raises `CutShortError`: the groups that end first are no fair sample.
     """
     too_long = Counter[str]()
     requests = [
@@ -62,11 +70,15 @@ def evaluate(
         log.warning("%s, and are left out: lower max_tokens to include them", over)
     groups: dict[str, list[Sequence[Grade]]] = defaultdict(list)
     progress(0, len(requests))
-    for done, (request, group) in enumerate(generate_groups(engine, task, requests), start=1):
-        graded = GradedGroup.of(task, request.prompt, group)
-        groups[request.prompt.env].append(graded.grades)
-        on_group(graded)
-        progress(done, len(requests))
+    done = 0
+    with closing(generate_groups(engine, task, requests, is_over)) as generated:
+        for request, group in takewhile(lambda _: not is_over(), generated):
+            graded = GradedGroup.of(task, request.prompt, group)
+            groups[request.prompt.env].append(graded.grades)
+            on_group(graded)
+            progress(done := done + 1, len(requests))
+    if done < len(requests):
+        raise CutShortError(f"time was over after {done} of {len(requests)} problems")
     whole = _summarize(
         [group for env in groups.values() for group in env], samples, too_long.total()
     )

@@ -55,9 +55,12 @@ async def play(engine: Engine, task: Task, prompt: Prompt, seed: int) -> Episode
 
 
 def generate_groups(
-    engine: Engine, task: Task, requests: Iterable[GroupRequest]
+    engine: Engine,
+    task: Task,
+    requests: Iterable[GroupRequest],
+    is_over: Callable[[], bool] = lambda: False,
 ) -> Generator[tuple[GroupRequest, Group]]:
-    """Yield each request with its ungraded group, as they finish."""
+    """Yield each request with its ungraded group, as they finish, and until time `is_over`."""
 
     def start(request: GroupRequest) -> list[Coroutine[Any, Any, Episode]]:
         return [play(engine, task, request.prompt, seed) for seed in request.seeds]
@@ -67,7 +70,7 @@ def generate_groups(
     ) -> tuple[GroupRequest, Group]:
         return request, Group(request.number, tuple(await asyncio.gather(*episodes)))
 
-    return schedule(engine, requests, start, finish)
+    return schedule(engine, requests, start, finish, is_over)
 
 
 def generate_tokens(

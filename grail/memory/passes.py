@@ -14,12 +14,14 @@ from grail.rl.config import TrainConfig
 from grail.rl.optimizer import PIECE
 
 _FP32 = 4
+_BF16 = 2
+_SCRATCH_BYTES = 3_000_000  # a CPU upcasts and draws in pieces that stay in its cache
 
 
 def weights(shape: Shape, device: DeviceConfig, name: str = "weights") -> Plan:
     """Plan a checkpoint that is not trained. On a CPU it stays in its mapped file."""
     if device.device == "cpu":
-        return Plan()
+        return Plan(mapped=_BF16 * shape.parameters)
     size = device.torch_dtype.itemsize
     return Plan(
         Counter({name: size * shape.parameters}), Counter(loading=size * shape.largest_tensor)
@@ -75,9 +77,11 @@ def learning(
     if config.is_diloco:
         is_pulse = config.strategy == "pulse_diloco"
         host["outer state"] = (2 + is_pulse) * _FP32 * count
-        update = max(update, _FP32 * piece * (4 + 4 * is_pulse))
+        staged = 0 if is_cpu else 3 + is_pulse
+        update = max(update, _FP32 * piece * (staged + 1 + 2 * is_pulse))
     passes = _backward(shape, device, work, config, share, reference)
-    return Plan(held, Counter(step=max(passes, update)), host)
+    mapped = _BF16 * reference.parameters if reference and "reference" not in held + host else 0
+    return Plan(held, Counter(step=max(passes, update)), host, mapped)
 
 
 def _forward(shape: Shape, device: DeviceConfig, tokens: int, key_tokens: int) -> int:
@@ -97,7 +101,8 @@ def _logits(shape: Shape, device: DeviceConfig, rows: int) -> int:
         return rows * size * shape.vocabulary
     if (own := device.torch_dtype.itemsize) != _FP32:
         size = own + _FP32 * emulates_bfloat16(device.torch_device)
-    return rows * (size * shape.vocabulary + 20 * _FP32 * shape.hidden)  # and the refined columns
+    refined = rows * 20 * _FP32 * shape.hidden
+    return rows * size * shape.vocabulary + max(refined, _SCRATCH_BYTES)
 
 
 def _backward(

@@ -26,6 +26,7 @@ class Plan:
     held: Counter[str] = field(default_factory=Counter)  # on the device, all the time
     working: Counter[str] = field(default_factory=Counter)  # on the device, for a while
     host: Counter[str] = field(default_factory=Counter)  # whatever the device is
+    mapped: int = 0  # a CPU's weights, which stay in their file and so need no free memory
     processes: int = 1  # like this one, on one host
 
     def __add__(self, other: "Plan") -> "Plan":
@@ -35,13 +36,13 @@ class Plan:
     def __or__(self, other: "Plan") -> "Plan":
         """Return the plan of both, if they take turns."""
         working = max(self.working, other.working, key=Counter.total)
-        return replace(
-            self, held=self.held + other.held, working=working, host=self.host + other.host
-        )
+        held, host = self.held + other.held, self.host + other.host
+        return Plan(held, working, host, self.mapped + other.mapped, self.processes)
 
     def peak(self, device: str) -> int:
-        """Return the bytes on a device. On a CPU, mapped files do not count."""
-        return (self.held + self.working).total() + (self.host.total() if device == "cpu" else 0)
+        """Return the bytes of all tensors on the device."""
+        on_host = self.host.total() + self.mapped
+        return (self.held + self.working).total() + (on_host if device == "cpu" else 0)
 
     def fits(self, free: FreeMemory) -> bool:
         """Return whether the device and the host both have room."""
@@ -86,17 +87,24 @@ class Need:
         remedies = ", or ".join(map(_as_variables, self.remedies(free)))
         return f"{found}: {f'set {remedies}' if remedies else self.last_resort}"
 
-    def require(self, free: FreeMemory, may_refuse: bool = True) -> None:
-        """Raise `ConfigError` unless the plan fits a GPU. On a CPU, only warn.
+    def is_refused(self, free: FreeMemory, may_refuse: bool) -> bool:
+        """Return whether the role must not start, which is never so on a CPU.
 
         Paging decides there, and a plan is for the longest completions, which few tasks reach.
         """
-        if self.plan.fits(free):
-            log.info("%s", self.describe(free))
-        elif free.device == "cpu" or not may_refuse:
-            log.warning("%s", self.describe(free))
-        else:
-            raise ConfigError(f"{self.describe(free)}. GRAIL_CHECK_MEMORY=false tries it anyway")
+        return may_refuse and free.device != "cpu" and not self.plan.fits(free)
+
+    def refusal(self, free: FreeMemory) -> str:
+        """Say why the role must not start, and what would let it."""
+        return f"{self.describe(free)}. GRAIL_CHECK_MEMORY=false tries it as it is"
+
+    def require(self, free: FreeMemory, may_refuse: bool) -> None:
+        """Raise `ConfigError` if the role is refused, and else log its need."""
+        if self.is_refused(free, may_refuse):
+            raise ConfigError(self.refusal(free))
+        log.log(
+            logging.INFO if self.plan.fits(free) else logging.WARNING, "%s", self.describe(free)
+        )
 
     def remedies(self, free: FreeMemory) -> list[dict[str, object]]:
         """Return ways to make the plan fit that change the fewest settings, each the least."""

@@ -1,5 +1,6 @@
 """Each role's need of memory, and the settings that could lower it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -14,6 +15,7 @@ from grail.model.scoring import pass_tokens
 from grail.protocol.policy import Policy
 from grail.rl.config import TrainConfig
 from grail.rl.distributed import WorkerGroup
+from grail.rl.trainer import Trainer
 
 _LEAST_MICRO_BATCH = 256
 
@@ -63,7 +65,31 @@ class Training:
     reference: Shape | None = None
     evaluated_samples: int = 0  # of one problem
     is_offline: bool = False
+    rescores: bool = True  # offline, whether a copy of the weights scores what was drawn
     engine_groups: int = 0  # offline, those of an embedded engine on this device
+
+    @classmethod
+    def of(
+        cls,
+        trainer: Trainer,
+        policy: Policy,
+        source: Path,
+        reference: Path | None,
+        evaluated_samples: int,
+    ) -> "Training":
+        """Describe a trainer on the network that is about to start on these models."""
+        return cls(
+            Shape.of_folder(source),
+            trainer.device,
+            trainer.config,
+            Work.of(policy),
+            reference=Shape.of_folder(reference) if reference else None,
+            evaluated_samples=evaluated_samples,
+        )
+
+    def offline(self, engine_groups: int, rescores: bool = True) -> "Training":
+        """Return this trainer offline, beside an embedded engine of that many groups, if any."""
+        return replace(self, is_offline=True, rescores=rescores, engine_groups=engine_groups)
 
     @property
     def need(self) -> Need:
@@ -85,6 +111,7 @@ class Training:
             if self.evaluated_samples:
                 sampler |= generating(shape, device, evaluated, evaluated_groups)
             return learner + sampler
+        sampler = sampler if self.rescores else Plan()
         if self.engine_groups:
             running = min(self.engine_groups, self.config.groups_per_window)
             sampler |= weights(shape, device, "engine's weights")
@@ -92,16 +119,16 @@ class Training:
             sampler |= generating(shape, device, evaluated, self.engine_groups)
         return learner | sampler
 
-    def require(self, workers: WorkerGroup) -> None:
-        """Raise `ConfigError` unless this fits every rank of a job."""
+    def require(self, workers: WorkerGroup) -> "Training":
+        """Raise `ConfigError` unless this fits every rank of a job. Returns it as laid out there."""
         free, hosts = workers.free_memory()
         job = replace(self, ranks=workers.world.size, hosts=hosts)
         job.need.require(free, self.device.check_memory)
+        return job
 
     def evaluation_groups(self, most: int) -> int:
         """Return how many groups an evaluation can run at once, and leave the steps their room."""
-        free = FreeMemory.of(self.device)
-        return next((n for n in range(most, 1, -1) if self.plan(n).fits(free)), 1)
+        return _most_that_fit(self.plan, most, FreeMemory.of(self.device))
 
     def _changed(self, changes: dict[str, object]) -> "Training":
         return replace(
@@ -142,10 +169,14 @@ def _require_scorer(role: str, shape: Shape, device: DeviceConfig, work: Work | 
 
 def groups_that_fit(shape: Shape, device: DeviceConfig, work: Work, most: int) -> int:
     """Return how many groups an embedded engine can run on a device of its own, or raise."""
-    free, plan = FreeMemory.of(device), engine_need(shape, device, work, 1)
-    plan.require(free, device.check_memory)
-    sizes = range(most, 1, -1)
-    return next((n for n in sizes if engine_need(shape, device, work, n).plan.fits(free)), 1)
+    free = FreeMemory.of(device)
+    groups = _most_that_fit(lambda n: engine_need(shape, device, work, n).plan, most, free)
+    engine_need(shape, device, work, groups).require(free, device.check_memory)
+    return groups
+
+
+def _most_that_fit(plan: Callable[[int], Plan], most: int, free: FreeMemory) -> int:
+    return next((groups for groups in range(most, 1, -1) if plan(groups).fits(free)), 1)
 
 
 def _precisions(device: DeviceConfig) -> Candidates:

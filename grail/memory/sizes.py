@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from grail.model.files import require_scorable
-from grail.model.language_model import BUILDING, read_config
+from grail.model.files import CONFIG_FILE, read_json, require_scorable
+from grail.model.language_model import BUILDING
 from grail.protocol.constants import MAINNET
 from grail.protocol.errors import ConfigError
 from grail.protocol.policy import Policy
@@ -47,7 +47,7 @@ class Shape:
     @classmethod
     def of_folder(cls, folder: Path) -> "Shape":
         """Count the model in a folder."""
-        return cls.of(read_config(folder))
+        return cls.of(read_json(folder / CONFIG_FILE))
 
     @property
     def parameters(self) -> int:

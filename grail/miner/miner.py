@@ -16,6 +16,7 @@ from grail.checkpoint.feed import Checkpoint, CheckpointFeed
 from grail.envs.task import Task
 from grail.generate.engine import Engine, EngineError
 from grail.generate.rollouts import GroupRequest, claim_rewards, play, schedule
+from grail.memory.sizes import Work
 from grail.miner.feedback import Feedback, Sealed
 from grail.miner.pace import ChainClock, Pace
 from grail.miner.probe import probe
@@ -286,6 +287,7 @@ class Miner:
         try:
             if self.rig:
                 group_size = checkpoint.revision.constants_for(policy).group_size
+                self.rig.require_memory(folder, Work.of(policy), proves)
                 self.rig.arrange(folder, policy.context_length, group_size, proves)
             loads = self.provers.load(folder) if proves else []
             self.engine.load(folder, policy.context_length)

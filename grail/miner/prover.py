@@ -14,6 +14,7 @@ from signal import Signals
 
 import torch
 
+from grail.memory.roles import require_scorer
 from grail.model.device import DeviceConfig
 from grail.model.language_model import LanguageModel
 from grail.proof import Proof
@@ -98,6 +99,7 @@ def serve(parent: Connection) -> None:
         job = parent.recv()
         try:
             if isinstance(job, Path):
+                require_scorer("a prover", device, job, None)  # it halves what does not fit
                 model.load(job)
                 parent.send([])
             else:

@@ -13,9 +13,12 @@ from grail.generate.layout import Footprint, Gpus, Layout
 from grail.generate.server import ServerProcess
 from grail.generate.server_api import Api
 from grail.generate.server_engine import ServerEngine
+from grail.generate.torch_engine import TorchEngine
+from grail.memory.roles import engine_need
+from grail.memory.sizes import Shape, Work
 from grail.miner.config import MinerConfig
 from grail.miner.prover_pool import ProverPool
-from grail.model.device import DeviceConfig
+from grail.model.device import DeviceConfig, FreeMemory
 from grail.model.files import CONFIG_FILE, read_json, weight_files
 from grail.protocol.errors import ConfigError
 
@@ -43,7 +46,21 @@ class Rig:
         self._logs: dict[Gpus, int] = {}
         self._target = self.layout
         self._footprint: Footprint | None = None
+        self._planned: tuple[Shape, Work] | None = None
         self._proves: bool | None = None
+
+    def require_memory(self, folder: Path, work: Work, proves: bool) -> None:
+        """Raise `ConfigError` unless an embedded engine has room. Others check for themselves."""
+        if not isinstance(self.engine, TorchEngine):
+            return
+        layout, shape = self._plan.layout, Shape.of_folder(folder)
+        if (shape, work) != self._planned:
+            device = self._on(layout.generating[0]) if layout else self._plan.device.on("cpu")
+            # What a running prover holds is not free any more.
+            shares = bool(proves and layout and layout.shared and not self.provers.pids)
+            need = engine_need(shape, device, work, self._config.miner_batch_groups, shares)
+            need.require(FreeMemory.of(device), device.check_memory)
+            self._planned = shape, work
 
     def arrange(self, folder: Path, context_length: int, group_size: int, proves: bool) -> None:
         """Take the next step towards the layout for this model. Call it between two windows."""

@@ -48,7 +48,12 @@ class TrainConfig(Config):
     trainer_compile: bool = setting(False, "`torch.compile` the MLPs and norms, on padded rows")
     trainer_liger: bool = setting(False, "Liger's kernels. Needs `liger-kernel`")
     trainer_flash_attention_4: bool = setting(False, "Needs `flash-attn-4`, and Hopper or newer")
-    dist_nproc: int = setting(1, "Ranks on this host, a GPU each. Not for `torchrun`", ge=1, le=64)
+    dist_nproc: int = setting(
+        1,
+        "Ranks on this host, a GPU each. Unset, [all that are visible](trainer.md#strategies)",
+        ge=1,
+        le=64,
+    )
     dist_strategy: Annotated[Strategy, AnyCase] = setting(
         "fsdp2", "Or `ddp`, `diloco`, `pulse_diloco`"
     )

@@ -9,6 +9,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -43,6 +44,10 @@ class DamagedSaveError(ConfigError):
 class _Checksums(Record):
     format: Literal[1] = 1
     files: dict[str, str]
+
+
+class _Ranks(BaseModel):
+    ranks: int = Field(ge=1)
 
 
 class _StoredGroup(Record):
@@ -115,6 +120,14 @@ def newest_save(root: Path) -> tuple[Path, Progress] | None:
             log.warning("%s is damaged, and is passed over: %s", folder, error)
     if saves:
         raise DamagedSaveError(f"no save in {root} is whole", "move them away to go without")
+    return None
+
+
+def saved_ranks(root: Path) -> int | None:
+    """Return how many ranks wrote the newest save that says so, without checking its tensors."""
+    for folder in reversed(_saves(root).values()):
+        with suppress(OSError, ValidationError):  # `newest_save` reports that
+            return _Ranks.model_validate_json((folder / _PROGRESS_FILE).read_bytes()).ranks
     return None
 
 

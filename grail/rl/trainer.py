@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from statistics import fmean
 
+from grail.model.device import DeviceConfig, every_device
 from grail.model.files import WEIGHTS_FILE
 from grail.protocol.errors import ConfigError, OutageError
 from grail.rl import state
@@ -19,7 +20,23 @@ from grail.rl.losses import adapted_kl_coef
 from grail.rl.state import Progress
 from grail.telemetry.events import Events
 
+_SAVES = "state"
+
 log = logging.getLogger(__name__)
+
+
+def rank_count(config: TrainConfig, device: DeviceConfig, folder: Path | None = None) -> int:
+    """Return the ranks of a trainer whose state is in `folder`: by default, one for each GPU."""
+    if "dist_nproc" in config.model_fields_set or device.device != "cuda":
+        return config.dist_nproc
+    gpus = max(1, len(every_device(device.device)))
+    if folder and config.is_diloco and (saved := state.saved_ranks(folder / _SAVES) or gpus) < gpus:
+        log.warning(
+            "DiLoCo resumes only as it ran, so %d of %d GPUs train: to use all, move %s away",
+            *(saved, gpus, folder / _SAVES),
+        )
+        return saved
+    return gpus
 
 
 class Trainer:
@@ -38,7 +55,7 @@ class Trainer:
         events: Events,
     ) -> None:
         self.config, self.limits, self.events = TrainConfig.of(config), limits, events
-        self.device, self.workers, self._saves = workers.device, workers, folder / "state"
+        self.device, self.workers, self._saves = workers.device, workers, folder / _SAVES
         self._found: tuple[Path, Progress] | None = None  # since checking it reads it all
         self._whole_save: Path | None = None
         self._window_groups: int | None = None  # in place of the config's, for the due steps

@@ -2,7 +2,9 @@
 
 import logging
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import dataclass, field
 from statistics import fmean
 from threading import Event
@@ -20,7 +22,7 @@ from grail.reports import Consensus, read_consensus
 from grail.rl.buffer import BufferedGroup
 from grail.rl.scorer import Scorer
 from grail.rl.trainer import Trainer
-from grail.runtime.threads import in_background
+from grail.runtime.threads import every, in_background
 from grail.submissions.manifest import COPIES, copies_prefix
 from grail.trainer.appetite import Appetite
 from grail.trainer.grades import grades_key
@@ -33,7 +35,6 @@ from grail.verifier import Verifier
 from grail.window import WindowContext, resting_files
 
 _POLL_SECONDS = 0.5
-_EVALUATION_GROUPS = 16
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +66,10 @@ class Collector:
         run: Run,
         trainer: Trainer,
         appetite: Appetite | None = None,
+        evaluation_groups: Callable[[], int] = lambda: 1,
     ) -> None:
+        """`evaluation_groups` says how many an evaluation has the memory to run at once."""
+        self._evaluation_groups = evaluation_groups
         self._subnet, self._feed, self._run, self._trainer = subnet, feed, run, trainer
         self._appetite = appetite or Appetite(trainer.config, subnet.constants)
         self._sampler = LanguageModel(trainer.device)  # holds what the groups were drawn from
@@ -87,8 +91,7 @@ class Collector:
     def prefetch(self, window: int) -> None:
         """Collect this window as soon as it is sealed. Until then, evaluate and `finish`."""
         self.join()
-        if self._unfinished:
-            self._finished.clear()
+        self._finished.clear()
         self.ahead, self._job = window, in_background(lambda: self._when_sealed(window))
 
     def collect(self, window: int) -> Collected:
@@ -163,9 +166,7 @@ class Collector:
         constants, last, self._last = self._subnet.constants, self._last, None
         try:
             if last and self._run.is_due_for_evaluation(last.window // constants.window_blocks):
-                engine = TorchEngine(self._sampler, _EVALUATION_GROUPS)
-                step = last.checkpoint.manifest.step
-                self._run.evaluate(engine, last.task, step, self._trainer.events)
+                self._evaluate(last, until=window + constants.seal_offset)
             self.finish()
         finally:
             self._finished.set()
@@ -183,6 +184,23 @@ class Collector:
                 log.info("window %d is not collected yet: %s", window, error)
                 self._hurry.wait(self._subnet.chain.block_seconds)
         return None
+
+    def _evaluate(self, last: WindowContext, until: int) -> None:
+        """Evaluate a window's checkpoint, and give up at block `until`, or once we are awaited."""
+        checkpoint, chain, trainer = last.checkpoint, self._subnet.chain, self._trainer
+        is_sealed = Event()
+
+        def watch() -> None:  # on a thread of its own, since a chain may be slow to answer
+            with suppress(OutageError):
+                if chain.finalized() >= until:
+                    is_sealed.set()
+
+        def is_over() -> bool:
+            return self._hurry.is_set() or is_sealed.is_set()
+
+        engine = TorchEngine(self._sampler, self._evaluation_groups())
+        with every(_POLL_SECONDS, watch):
+            self._run.evaluate(engine, last.task, checkpoint.manifest.step, trainer.events, is_over)
 
     def _collect(self, window: int) -> Collected:
         subnet, trainer, started = self._subnet, self._trainer, time.monotonic()

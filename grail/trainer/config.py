@@ -166,3 +166,8 @@ class RunConfig(PolicyConfig, GraderConfig):
     trainer_keep_manifests: int = setting(
         1000, "The newest checkpoints that stay [listed](checkpoints.md#retention)", ge=1
     )
+
+    @property
+    def evaluated_samples(self) -> int:
+        """The samples of a held-out problem, or 0 if there is no evaluation."""
+        return self.trainer_eval_samples if self.trainer_eval_windows else 0

@@ -9,6 +9,7 @@ from pathlib import Path
 from grail.checkpoint.feed import Checkpoint, CheckpointFeed, published_for
 from grail.checkpoint.manifest import LOSSES
 from grail.checkpoint.publish import Parent, announced_link
+from grail.memory.roles import Training
 from grail.model.device import DeviceConfig
 from grail.model.files import resolve_model
 from grail.network.subnet import Subnet
@@ -24,7 +25,7 @@ from grail.rl.buffer import ReplayBuffer
 from grail.rl.config import TrainConfig
 from grail.rl.limits import Limits, Stop
 from grail.rl.state import DamagedSaveError
-from grail.rl.trainer import Trainer
+from grail.rl.trainer import Trainer, rank_count
 from grail.rl.workers import open_workers
 from grail.telemetry.events import Events
 from grail.telemetry.logs import now_working_on
@@ -37,6 +38,7 @@ from grail.trainer.resting import RestingRows
 from grail.trainer.run import Run
 
 _POLL_SECONDS = 1
+_EVALUATION_GROUPS = 16  # at once, if there is room
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +59,7 @@ def run_trainer(
 
     `followed_hotkey` is whose checkpoints nodes use, by default the subnet's owner's.
     """
-    with open_workers(device, config.dist_nproc) as workers:
+    with open_workers(device, rank_count(config, device, state_dir)) as workers:
         chain, us = subnet.chain, subnet.hotkey.address
         followed = followed_hotkey or chain.metagraph(chain.finalized()).owner_hotkey
         if followed != us and not dry_run:
@@ -74,6 +76,7 @@ class TrainerNode:
 
     # From `_load` on:
     _policy: Policy
+    _training: Training
     _side_files: dict[str, bytes]
     _resting: RestingRows
     _rested: dict[str, bytes]  # its files, as last offered
@@ -87,7 +90,9 @@ class TrainerNode:
         self.publisher = Publisher(subnet, feed, self._outgoing, run.config, trainer.events)
         self._appetite = Appetite(trainer.config, subnet.constants)
         self._start(may_resume=True)
-        self._collector = Collector(subnet, feed, self._run, trainer, self._appetite)
+        self._collector = Collector(
+            subnet, feed, self._run, trainer, self._appetite, self._evaluation_groups
+        )
 
     def run(self) -> None:
         """Train on window after window, until a limit or a signal."""
@@ -207,6 +212,9 @@ class TrainerNode:
             self.await_publisher()
             self._await(self._collector.finishes_within, until=None)
 
+    def _evaluation_groups(self) -> int:
+        return self._training.evaluation_groups(_EVALUATION_GROUPS)
+
     def _freshest(self, window: int) -> int:
         """If steps take longer than windows, the newest rollouts are worth the most."""
         return max(window, self._subnet.current_window() - self._subnet.constants.window_blocks)
@@ -259,7 +267,11 @@ class TrainerNode:
             log_changes(policy, self._policy)
 
         step, window = (best.manifest.step, best.manifest.trained_through) if best else (0, None)
-        start = partial(self.trainer.start, self._run.id, source, self._reference(), step, window)
+        trainer, reference = self.trainer, self._reference()
+        samples = self._run.config.evaluated_samples
+        training = Training.of(trainer, self._policy, source, reference, samples)
+        self._training = training.require(trainer.workers)
+        start = partial(trainer.start, self._run.id, source, reference, step, window)
         start()
         if recovery.is_same_run:
             if not isinstance(recovery.parent, Parent):

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +17,7 @@ from grail.envs.mix import Mix, read_mix
 from grail.envs.own_grader import OwnGrader, require_taker
 from grail.envs.task import Task
 from grail.generate.engine import Engine
-from grail.generate.evaluate import evaluate
+from grail.generate.evaluate import CutShortError, evaluate
 from grail.model.files import CONFIG_FILE, TOKENIZER_FILES, read_json, resolve_model
 from grail.model.tokenizer import Tokenizer
 from grail.network.subnet import Subnet
@@ -201,14 +202,25 @@ class Run:
         every = self.config.trainer_eval_windows
         return bool(every) and windows % every == 0
 
-    def evaluate(self, engine: Engine, task: Task, step: int, events: Events) -> None:
+    def evaluate(
+        self,
+        engine: Engine,
+        task: Task,
+        step: int,
+        events: Events,
+        is_over: Callable[[], bool] = lambda: False,
+    ) -> None:
         """Evaluate the engine's weights on held-out problems, and emit the result. Never raises."""
         problems, samples = self.config.trainer_eval_problems, self.config.trainer_eval_samples
         if all(env.size("held_out") == 0 for env in task.envs.values()):
             log.warning("step %d is not evaluated: no row is held out. Set GRAIL_ENV_DATA", step)
             return
         try:
-            result = evaluate(engine, task, problems, samples)
+            result = evaluate(engine, task, problems, samples, is_over=is_over)
+        except CutShortError as error:
+            remedy = "lower GRAIL_TRAINER_EVAL_PROBLEMS, or use grail eval on another GPU"
+            log.warning("step %d is not evaluated, since %s: %s", step, error, remedy)
+            return
         except Exception as error:  # noqa: BLE001 (no figure is worth the run, even out of memory)
             log.error("step %d is not evaluated: %r", step, error)
             return

@@ -1,3 +1,4 @@
+import asyncio
 import errno
 import json
 import shutil
@@ -230,6 +231,7 @@ def test_a_stopped_trainer_resumes_exactly_and_a_killed_one_keeps_its_optimizer(
     assert all(tensor.equal(states[1][name]) for name, tensor in states[0].items())
     net.miner("miner").mine(60)
     net.trainer.train(60, overlap=True)
+    assert net.trainer._collector.finishes_within(300)
     net.trainer._collector.join()
     net.trainer.publisher.wait()
     assert Events(net.state("trainer")).read("evaluated")[-1]["step"] == 0
@@ -287,8 +289,32 @@ def test_it_evaluates_on_the_held_out_rows_of_custom_data(tmp_path, provers):
     model, data = write_answering_model(tmp_path / "model"), write_custom_data(tmp_path)
     net = Net(tmp_path, model, provers, env_id="custom", env_data=str(data), trainer_eval_windows=1)
     net.trainer.train(30, overlap=True)
+    assert net.trainer._collector.finishes_within(300)
     net.trainer._collector.join()
     assert [event["step"] for event in Events(net.state("trainer")).read("evaluated")] == [0]
+
+
+@pytest.mark.parametrize("cause", ["the seal", "a step"])
+def test_an_evaluation_gives_way_to(net, monkeypatch, caplog, cause):
+    began = threading.Event()
+
+    async def never_ends(*_):
+        began.set()
+        await asyncio.Event().wait()
+
+    net.miner("miner").mine(30)
+    net.trainer = net.new_trainer(trainer_eval_windows=1)
+    monkeypatch.setattr("grail.trainer.collector.TorchEngine.generate", never_ends)
+    net.trainer.train(30, overlap=True)
+    collector = net.trainer._collector
+    assert began.wait(60) and not collector.finishes_within(0.7)
+    if cause == "the seal":
+        net.owner.chain.wait_for(collector.ahead + net.owner.constants.seal_offset)
+        assert collector.finishes_within(60)
+    assert collector.ends_within(60)
+    events = Events(net.state("trainer"))
+    assert events.read("trained") and not events.read("evaluated")
+    assert "after 0 of 64 problems: lower GRAIL_TRAINER_EVAL_PROBLEMS" in caplog.text
 
 
 def test_running_nodes_follow_from_a_tied_model_to_one_with_a_head_of_its_own(tmp_path, provers):
