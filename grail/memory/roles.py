@@ -120,7 +120,7 @@ class Training:
         return learner | sampler
 
     def require(self, workers: WorkerGroup) -> "Training":
-        """Raise `ConfigError` unless this fits every rank of a job. Returns it as laid out there."""
+        """Raise `ConfigError` unless this fits every rank of a job. Returns it as laid out."""
         free, hosts = workers.free_memory()
         job = replace(self, ranks=workers.world.size, hosts=hosts)
         job.need.require(free, self.device.check_memory)

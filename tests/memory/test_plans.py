@@ -168,7 +168,7 @@ def test_doctor_plans_for_the_announced_model(net, machine):
     assert re.match("the torch engine .*; a prover", doctor("miner", announced, device="cpu"))
     assert doctor("trainer", announced, train_model_mode="latest").startswith("the trainer")
     machine(free=100_000)
-    with pytest.raises(ConfigError, match="the validator needs .* on cuda:0"):
+    with pytest.raises(ConfigError, match=r"the validator needs .* on cuda:0"):
         doctor("validator", announced)
 
 
