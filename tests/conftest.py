@@ -11,8 +11,6 @@ import pytest
 import torch
 from filelock import FileLock
 
-from tests.support.models import CPU, SMOL, write_tiny_model
-
 GUARD = Path(__file__).parent / "support" / "guard"
 # xdist's workers inherit the guard, which the download of a model must not.
 GIVEN_PATH = [
@@ -32,6 +30,8 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     AWS_EC2_METADATA_DISABLED="true",
 )
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before transformers imports Triton
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # over a hundred processes import the package
 torch.set_num_threads(1)
 # A shell's background job ignores Ctrl-C, and would pass that on to the processes under test.
@@ -60,6 +60,8 @@ def _own_state_home(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smol():
     """The folder of SmolLM2-135M-Instruct, downloaded by one worker at a time."""
+    from tests.support.models import SMOL
+
     code = f"from grail.model.files import resolve_model; print(resolve_model({SMOL!r}))"
     with FileLock(Path(tempfile.gettempdir()) / "grail-tests-download.lock", timeout=900):
         output = subprocess.check_output(
@@ -70,12 +72,15 @@ def smol():
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
+    from tests.support.models import write_tiny_model
+
     return write_tiny_model(tmp_path_factory.mktemp("tiny"))
 
 
 @pytest.fixture(scope="session")
 def provers():
     from grail.miner.prover_pool import ProverPool
+    from tests.support.models import CPU
 
     with closing(ProverPool([CPU])) as pool:
         yield pool

@@ -4,18 +4,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from grail.bench.timing import Figures, measure
 from grail.generate.engine import Engine, SamplingParams
 from grail.generate.rollouts import generate_tokens
 from grail.generate.torch_engine import TorchEngine
 from grail.miner.prover import prove
-from grail.model.device import DeviceConfig
+from grail.model.device import DeviceConfig, gemm_rate
 from grail.model.files import CONFIG_FILE, read_json
 from grail.model.language_model import LanguageModel
 from grail.network.wallet import Hotkey
@@ -88,12 +89,36 @@ class Workload:
         rows = np.random.default_rng(0).integers(self._vocabulary, size=shape, dtype=np.int32)
         return [Call(prompt, completion) for completion in rows]
 
+    @property
+    def turns(self) -> int:
+        """How often each side runs. A GPU's first turn compiles kernels, and is not timed."""
+        return self.repeats + (self.device.device != "cpu")
+
+    def flops(self) -> int:
+        """Count a group's forward products with weights, given that its prompt is fed once."""
+        with torch.device("meta"):
+            model: Any = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(self.folder))
+        layers = sum(w.numel() for w in model.base_model.layers.parameters() if w.dim() > 1)
+        sampled = len(_SLOTS) * self.completion_tokens
+        fed = self.prompt_tokens + sampled - len(_SLOTS)
+        return int(2 * (layers * fed + model.get_output_embeddings().weight.numel() * sampled))
+
     def compare(
-        self, ours: Callable[[], object], baseline: Callable[[Any], object], groups: int = 1
+        self,
+        ours: Callable[[], object],
+        baseline: Callable[[Any], object],
+        groups: int = 1,
+        passes: int = 1,
     ) -> Figures:
-        """Time `ours` and `baseline`, which is given the stock model, on this many groups."""
-        stock = self.stock_model() if self.has_baseline else None
-        own, *other = measure([ours, lambda: baseline(stock)] if stock else [ours], self.repeats)
+        """Time `ours` and `baseline`, which is given the stock model, on this many groups.
+
+        Each group needs the products of `passes` forward passes.
+        """
+        stock, rates = self.stock_model() if self.has_baseline else None, []
+        actions = [lambda: rates.append(gemm_rate(self.device)), ours]
+        actions += [lambda: baseline(stock)] if stock else []
+        measure(actions, self.turns - self.repeats)
+        _, own, *other = measure(actions, self.repeats)
         rollouts = groups * len(_SLOTS)
         tokens, window = (
             rollouts * self.completion_tokens,
@@ -104,6 +129,10 @@ class Workload:
             "dtype": str(self.device.torch_dtype).removeprefix("torch."),
             "tokens_per_second": tokens / own.seconds,
             "baseline_tokens_per_second": tokens / other[0].seconds if other else None,
+            "spread": own.spread,
+            "baseline_spread": other[0].spread if other else None,
+            "gemm_tflops": median(rates) / 1e12,
+            "gemm_share": groups * passes * self.flops() / own.seconds / median(rates),
             "rollouts_per_window": round(rollouts * window / own.seconds),
             "extra_memory_bytes": own.memory,
             "baseline_extra_memory_bytes": other[0].memory if other else None,
@@ -153,9 +182,7 @@ def measure_generate(work: Workload, engine: Engine, groups: int) -> Figures:
     """Time an engine on this many groups at once."""
     engine.load(work.folder, work.prompt_tokens + work.completion_tokens)
     # New prompts in each turn, or a server's prefix cache would hold them.
-    turns = [
-        [work.request(turn * groups + n) for n in range(groups)] for turn in range(work.repeats)
-    ]
+    turns = [[work.request(turn * groups + n) for n in range(groups)] for turn in range(work.turns)]
     prompts = np.repeat([prompt for prompt, _ in turns[0]], len(_SLOTS), axis=0)
 
     def baseline(stock: Any) -> None:

@@ -18,30 +18,35 @@ class Cost:
     """What an action took, over all its runs."""
 
     seconds: float  # the median
+    spread: float  # from the fastest run to the slowest, as a share of that
     memory: int | None  # the most that was added, beyond mapped files; None without /proc
 
 
 def measure(actions: Sequence[Callable[[], object]], repeats: int) -> list[Cost]:
     """Run the actions in turn, `repeats` times over, and return each one's cost."""
     rounds = [[_once(action) for action in actions] for _ in range(repeats)]
-    return [
-        Cost(median(s for s, _ in runs), max(m for _, m in runs) if _private_memory() else None)
-        for runs in zip(*rounds, strict=True)
-    ]
+    costs = []
+    for runs in zip(*rounds, strict=True):
+        times, memory = zip(*runs, strict=True)
+        spread = (max(times) - min(times)) / median(times)
+        costs.append(Cost(median(times), spread, max(memory) if _private_memory() else None))
+    return costs
 
 
 def _once(action: Callable[[], object]) -> tuple[float, int]:
-    samples = [_memory()]
-    with every(0.02, lambda: samples.append(_memory())):
+    samples, held = [_private_memory()], 0
+    if has_gpu := torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+        torch.cuda.reset_peak_memory_stats()
+        held = torch.cuda.memory_allocated()
+    with every(0.02, lambda: samples.append(_private_memory())):
         started = time.perf_counter()
         action()
-        if torch.cuda.is_initialized():
+        if has_gpu:
             torch.cuda.synchronize()
-    return time.perf_counter() - started, max(samples) - samples[0]
-
-
-def _memory() -> int:
-    return _private_memory() + (torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0)
+        seconds = time.perf_counter() - started
+    on_gpu = torch.cuda.max_memory_allocated() - held if has_gpu else 0
+    return seconds, max(samples) - samples[0] + on_gpu
 
 
 def _private_memory() -> int:

@@ -1,6 +1,7 @@
 """The trainer's forward and backward pass, and the memory that its logits take."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -42,7 +43,8 @@ def measure_train(work: Workload, config: TrainConfig) -> Figures:
         padded_logprobs(stock, calls).mean().backward()
 
     head, tokens = learner.model.language_model.head, len(calls) * work.completion_tokens
-    return work.compare(lambda: learner.accumulate([entry], [entry.group.rewards], 0), baseline) | {
+    ours = partial(learner.accumulate, [entry], [entry.group.rewards], 0)
+    return work.compare(ours, baseline, passes=3) | {
         "logits_peak_bytes": logits_peak(head, tokens),
         f"logits_peak_bytes_at_{_LONGER}x_length": logits_peak(head, _LONGER * tokens),
     }

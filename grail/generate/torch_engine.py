@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 
 from grail.generate.engine import SamplingParams
-from grail.model.attention import KVCache, tree_attention
+from grail.generate.kv_cache import CacheEntry, KVCache
+from grail.model.attention import Prefix, tree_attention
 from grail.model.batch import Segment
-from grail.model.head import Draws, HeadOutput, penalize, row_chunks
+from grail.model.device import to_device
+from grail.model.head import Draws, broken_model, head_output, penalize, row_chunks
 from grail.model.language_model import LanguageModel
 from grail.protocol.draw import draw_position, gumbel, noise_keys, row_states, token_states
 from grail.protocol.episode import Noise, Tokens
@@ -22,11 +24,8 @@ from grail.protocol.policy import Sampling
 from grail.runtime.loop import Notifier, in_compute_thread
 from grail.runtime.threads import release_cpu_workers
 
-# A group costs an attention call however few of its rows run, so it counts as at least this.
+# A group keeps its prompt cached however few of its rows run, so it counts as at least this.
 _LEAST_SHARE = 0.25
-# Dropping finished rows copies the cache, so it waits until no more than this share is running.
-_COMPACT_AT = 0.75
-_RESERVED_STEPS = 64  # the cache grows by this much, since most completions end early
 
 
 class TorchEngine:
@@ -43,6 +42,7 @@ class TorchEngine:
         self.noise = noise
         self._model = model
         self._batch_groups = batch_groups
+        self._cache = KVCache(model.attention)
         self._arriving: dict[tuple[bytes, SamplingParams], _Group] = {}
         self._batch: list[_Group] = []
         self._reserving = 0  # callers that hold room, or wait for it
@@ -94,6 +94,7 @@ class TorchEngine:
             await self._changed.wait_for(lambda: not (self._reserving and self._has_room()))
             self._gather()
             if not (batch := self._batch):
+                self._cache.clear()
                 await in_compute_thread(release_cpu_workers)
                 if self._arriving or self._batch:
                     continue
@@ -124,50 +125,44 @@ class TorchEngine:
             for group, tokens in zip(groups, drawn, strict=True):
                 group.append(tokens)
         if all(group.has_ended for group in batch):  # the caller may compute next
+            self._cache.clear()
             release_cpu_workers()
 
     def _draw(self, batch: Sequence["_Group"], sampling: Sampling) -> Tokens:
         hidden = torch.cat([group.hidden_states for group in batch])
-        seeds = torch.cat([group.seeds for group in batch])
+        seeds = self._tensor(np.concatenate([group.seeds for group in batch]))
         draws = Draws(seeds, self._positions(batch), sampling.temperature, self.noise)
         seen = [group.seen for group in batch if group.seen is not None]
         drawn = []
-        for rows in row_chunks(len(hidden)):
-            output = HeadOutput(self._model.head, hidden[rows])
+        for rows in row_chunks(hidden):
+            output = head_output(self._model.head, hidden[rows])
             if seen:
                 own = torch.cat(seen)[rows]
                 drawn.append(_draw_truncated(output.logits, own, draws[rows], sampling))
             else:
-                drawn.append(output.draw(draws[rows])[0])
-        return torch.cat(drawn).cpu().numpy().astype(np.int32)
+                drawn.append(output.sample(draws[rows]))
+        tokens = torch.cat(drawn).cpu().numpy().astype(np.int32)
+        if tokens.min() < 0:
+            raise broken_model()
+        return tokens
 
     def _feed(self, batch: Sequence["_Group"]) -> None:
         """Run one forward pass on every row's last token."""
-        sizes, dtype = [group.rows for group in batch], self._model.attention_dtype
-
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            # The query heads that share a key head stand in as its queries, so keys are read once.
-            grouped = query.reshape(len(query), key.shape[1], -1, query.shape[3]).transpose(0, 1)
-            queries = grouped.to(dtype, memory_format=torch.contiguous_format) * scale
-            news = torch.stack((key, value))[:, :, :, 0].transpose(1, 2).to(dtype)
-            parts = zip(batch, queries.split(sizes, 1), news.split(sizes, 2), strict=True)
-            output = torch.cat([group.attend(layer, q, new) for group, q, new in parts], dim=1)
-            return output.transpose(0, 1).reshape(query.shape).to(query.dtype)
-
         tokens = self._tensor(np.concatenate([group.last_tokens for group in batch]))
-        hidden = self._model.hidden_states(tokens[:, None], self._positions(batch)[:, None], attend)
-        for group, own in zip(batch, hidden[:, 0].split(sizes), strict=True):
+        attend = self._cache.step([group.cached for group in batch])
+        hidden = self._model.hidden_states(tokens, self._positions(batch), attend)
+        for group, own in zip(batch, hidden.split([group.rows for group in batch]), strict=True):
             group.hidden_states = own
 
     def _positions(self, batch: Sequence["_Group"]) -> Tensor:
         return self._tensor(np.repeat([g.position for g in batch], [g.rows for g in batch]))
 
     def _tensor(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).to(self._model.device, torch.int64)
+        return to_device(values.astype(np.int64), self._model.device)
 
 
 class _Group:
-    """The calls that share a prompt: their tokens so far, and their key-value cache."""
+    """The calls that share a prompt: their tokens so far, and their place in the cache."""
 
     def __init__(self, prompt: Tokens, params: SamplingParams) -> None:
         self.prompt, self.params, self._max_tokens = prompt, params, params.sampling.max_tokens
@@ -198,21 +193,20 @@ class _Group:
         self._lengths = np.zeros(size, np.int64)  # 0 while a completion is running
         self._rows = np.arange(size)  # the completion in each row of the tensors
 
-        cache: KVCache = {}
-        prompt = torch.tensor(self.prompt, dtype=torch.int64).to(device)
-        attend = tree_attention([Segment(0, length)], cache=cache, keep=length)
-        hidden = model.hidden_states(prompt[None], torch.arange(length).to(device)[None], attend)
-        self.hidden_states = hidden[0, -1].expand(size, -1)  # they predict each row's next token
-        self.seeds = torch.tensor(self._seeds, dtype=torch.int64, device=device)
+        prefix: Prefix = {}
+        prompt = to_device(self.prompt.astype(np.int64), device)
+        attend = tree_attention(model.attention, [Segment(0, length)], prefix, keep=length)
+        hidden = model.hidden_states(prompt, torch.arange(length, device=device), attend)
+        self.hidden_states = hidden[-1].repeat(size, 1)  # they predict each row's next token
+        self.cached = CacheEntry(prefix, size, self._max_tokens)
         self.seen: Tensor | None = None  # the ids that the repetition penalty applies to
         if not self.params.sampling.is_plain:
             self.seen = torch.zeros((size, len(model.head)), dtype=torch.bool, device=device)
             self.seen[:, prompt] = True
-        # [keys and values, heads, tokens, head size], with rows before the tokens in `_own`.
-        self._prompt = {n: torch.cat(pair).to(model.attention_dtype) for n, pair in cache.items()}
-        self._own = {
-            n: held[:, :, None, :0].repeat(1, 1, size, 1, 1) for n, held in self._prompt.items()
-        }
+
+    @property
+    def seeds(self) -> np.ndarray:
+        return np.array(self._seeds, np.int64)[self._rows]
 
     @property
     def rows(self) -> int:
@@ -237,39 +231,15 @@ class _Group:
         return tokens
 
     def append(self, tokens: Tokens) -> None:
-        """Add each row's token, and drop finished rows once there are enough of them."""
+        """Add each row's token, and drop the rows that it ends."""
         self._output[self._rows, self.step] = tokens
         self.step += 1
         ends = np.isin(tokens, list(self.params.stop_ids)) | (self.step == self._max_tokens)
-        self._lengths[self._rows[ends & (self._lengths[self._rows] == 0)]] = self.step
+        self._lengths[self._rows[ends]] = self.step
         if self.seen is not None:
             self.seen[np.arange(self.rows), tokens] = True
-
-        running = np.flatnonzero(self._lengths[self._rows] == 0)
-        if 0 < len(running) <= _COMPACT_AT * self.rows:
-            self._rows, self.seeds = self._rows[running], self.seeds[running]
-            self.seen = None if self.seen is None else self.seen[running]
-            for layer, cached in self._own.items():
-                self._own[layer] = cached[:, :, running]
-
-    def attend(self, layer: int, query: Tensor, new: Tensor) -> Tensor:
-        """Attend for each row's last token. All rows read the prompt in one product.
-
-        `query` is scaled, and [key heads, rows, its query heads, head size]. `new` is the token's
-        [keys and values, key heads, rows, head size].
-        """
-        own, (prompt_keys, prompt_values) = self._own[layer], self._prompt[layer]
-        if self.step > own.shape[3]:
-            more = min(_RESERVED_STEPS, self._max_tokens - self.step)
-            own = self._own[layer] = torch.nn.functional.pad(own, (0, 0, 0, more))
-        own[:, :, :, self.step - 1] = new
-        keys, values = own[:, :, :, : self.step]
-
-        by_row, length = query.shape[:3], prompt_keys.shape[1]
-        on_prompt = torch.bmm(query.flatten(1, 2), prompt_keys.mT).view(*by_row, length)
-        weights = torch.cat((on_prompt, query @ keys.mT), dim=3).softmax(dim=3)
-        from_prompt = torch.bmm(weights[..., :length].flatten(1, 2), prompt_values)
-        return torch.matmul(weights[..., length:], values).add_(from_prompt.view(*by_row, -1))
+            self.seen = self.seen[np.flatnonzero(~ends)]
+        self._rows, self.cached.starts = self._rows[~ends], self.cached.starts[~ends]
 
 
 def _draw_truncated(logits: Tensor, seen: Tensor, draws: Draws, sampling: Sampling) -> Tensor:

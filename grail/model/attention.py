@@ -1,33 +1,27 @@
 """Attention over a prefix tree, plugged into `transformers` for any model family."""
 
-import logging
 from collections.abc import Callable, Sequence
-from functools import cache
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import embedding
 from transformers import AttentionInterface
 
-from grail.model.batch import Segment
+from grail.model.batch import Indices, Segment
+from grail.model.device import to_device
+from grail.model.varlen import Spans, VarlenAttention
 from grail.protocol.errors import ConfigError
 
 ATTENTION = "grail"
 
-# (layer, query, key, value, scale) -> output. Tensors are [batch, heads, tokens, head size].
+# (layer, query, key, value, scale) -> output. Tensors are [tokens, heads, head size].
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
-# (query, key, value, scale) -> output, for one sequence.
-Kernel = Callable[[Tensor, Tensor, Tensor, float], Tensor]
-KVCache = dict[int, tuple[Tensor, Tensor]]  # by layer
+Prefix = dict[int, tuple[Tensor, Tensor]]  # a sequence's keys and values, by layer
 
 # What `transformers` passes along that has no bearing on the result.
 _INERT_ARGUMENTS = frozenset({"position_ids", "use_cache"})
-
-log = logging.getLogger(__name__)
 
 
 def _dispatch(
@@ -51,72 +45,53 @@ def _dispatch(
             f"grail cannot score this model: its attention uses {', '.join(asked)}. "
             "Use a model with plain, full attention"
         )
-    return attend(module.layer_idx, query, key, value, scaling).transpose(1, 2), None
+    query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    return attend(module.layer_idx, query, key, value, scaling)[None], None
 
 
 AttentionInterface.register(ATTENTION, _dispatch)
 
 
-@cache
-def _flash_attn() -> Callable[..., Tensor] | None:
-    """FlashAttention 2 from its own package, which is newer than the copy inside torch."""
-    # FlashAttention 4 has a package of the same name, without this function.
-    package = find_spec("flash_attn") and import_module("flash_attn")
-    function: Callable[..., Tensor] | None = getattr(package, "flash_attn_func", None)
-    log.info("attention is the FlashAttention 2 of %s", "flash-attn" if function else "torch")
-    return function
-
-
-def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    """Attend causally, with the queries at the last of the keys' positions."""
-    rows, columns = query.shape[2], key.shape[2]
-    if query.is_cuda:
-        if query.dtype != torch.float32 and (flash := _flash_attn()):
-            rows_first = (tensor.transpose(1, 2) for tensor in (query, key, value))
-            return flash(*rows_first, softmax_scale=scale, causal=True).transpose(1, 2)
-        lazy = causal_lower_right(rows, columns)  # lets the flash kernel skip the mask
-        return scaled_dot_product_attention(query, key, value, lazy, scale=scale, enable_gqa=True)
-    # On a CPU fp32 is as fast as bf16, and three times as fast backward on short completions.
-    mask = None
-    if rows < columns:
-        mask = torch.ones(rows, columns, dtype=torch.bool).tril_(columns - rows)
-    return scaled_dot_product_attention(
-        query.float(),
-        key.float(),
-        value.float(),
-        mask,
-        is_causal=mask is None,
-        scale=scale,
-        enable_gqa=True,
-    ).to(query.dtype)
-
-
 def tree_attention(
+    attention: VarlenAttention,
     segments: Sequence[Segment],
-    kernel: Kernel = causal_attention,
-    cache: KVCache | None = None,
+    prefix: Prefix | None = None,
     keep: int = 0,
 ) -> Attend:
     """Return the attention of one pass, in which each token sees its own sequence alone.
 
-    A row can be fed in several passes. `cache` then has what the first segment continues, and is
+    A row can be fed in several passes. `prefix` then has what the first segment continues, and is
     left with the first `keep` tokens of the last segment's sequence.
     """
-    lengths = [segment.length for segment in segments]
+    sequences, continued = _sequences(segments), segments[0].position
+    lengths = np.array([len(sequence) for sequence in sequences])
+    starts = lengths.cumsum() - lengths
+    spans = Spans(np.array([s.length for s in segments]), starts, lengths, attention.device)
+    is_shared = any(segment.position for segment in segments[1:])
+    places = to_device(np.concatenate(sequences), attention.device) if is_shared else None
+    kept = slice(starts[-1], starts[-1] + keep)
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        keys, values = (cache or {}).get(layer, (key, value))
-        parts, outputs = (x.split(lengths, dim=2) for x in (query, key, value)), []
-        for segment, q, k, v in zip(segments, *parts, strict=True):
-            if shared := segment.position:
-                k, v = (
-                    torch.cat((keys[:, :, :shared], k), 2),
-                    torch.cat((values[:, :, :shared], v), 2),
-                )
-            keys, values = k, v
-            outputs.append(kernel(q, keys, values, scale))
-        if cache is not None and keep:  # a view would pin the whole row
-            cache[layer] = (keys[:, :, :keep].clone(), values[:, :, :keep].clone())
-        return torch.cat(outputs, dim=2)
+        if prefix is not None and continued:
+            key, value = map(torch.cat, zip(prefix[layer], (key, value), strict=True))
+        if places is not None:
+            key, value = _gather(key, places), _gather(value, places)
+        if prefix is not None and keep:  # a view would pin the whole row
+            prefix[layer] = (key[kept].clone(), value[kept].clone())
+        return attention.causal(query, key, value, spans, scale)
 
     return attend
+
+
+def _sequences(segments: Sequence[Segment]) -> list[Indices]:
+    """Return where each segment's whole sequence is, among the prefix and the tokens fed."""
+    sequences, end = [np.arange(segments[0].position)], segments[0].position
+    for segment in segments:
+        own = np.arange(end, end := end + segment.length)
+        sequences.append(np.concatenate((sequences[-1][: segment.position], own)))
+    return sequences[1:]
+
+
+def _gather(tensor: Tensor, places: Tensor) -> Tensor:
+    # Indexing would add up a shared token's gradients in no fixed order.
+    return embedding(places, tensor.flatten(1)).view(-1, *tensor.shape[1:])

@@ -4,6 +4,7 @@ Settings are read long before a model is needed, so torch is imported only on us
 """
 
 import logging
+import time
 from collections.abc import Iterable
 from functools import cache
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -12,6 +13,7 @@ from grail.config import AnyCase, Config, DeviceName, setting
 from grail.protocol.errors import ConfigError
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
 
 log = logging.getLogger(__name__)
@@ -82,3 +84,27 @@ def emulates_bfloat16(device: "torch.device") -> bool:
 
     native = any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name)
     return device.type == "cpu" and not native
+
+
+def to_device(values: "np.ndarray", device: "torch.device") -> "torch.Tensor":
+    """Copy an array to a device, without waiting for the work that is queued there."""
+    import torch
+
+    tensor = torch.from_numpy(values.copy())
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def gemm_rate(config: DeviceConfig) -> float:
+    """Measure the FLOP/s of a large product. MFU is a share of it, and so needs no table."""
+    import torch
+
+    device, size = config.torch_device, 1024 if config.device == "cpu" else 8192
+    # Constants would multiply faster than weights do, since they draw less power.
+    noise = torch.Generator(device).manual_seed(0)
+    matrix = torch.randn((size, size), generator=noise, device=device, dtype=config.torch_dtype)
+    times = []
+    for _ in range(3):
+        started = time.perf_counter()
+        (matrix @ matrix.T)[0, 0].item()
+        times.append(time.perf_counter() - started)
+    return 2 * size**3 / min(times)

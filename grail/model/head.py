@@ -1,13 +1,14 @@
 """The head: draws, margins and logprobs as fp32 logits give them, at nearly bf16's price.
 
-The whole vocabulary is scored in the model's own precision. Only the few tokens that could
-matter are scored again in fp32. Engine, prover, verifier and learner all use it.
+A GPU's product gives fp32 logits for nothing, and one kernel reads them. A CPU scores the whole
+vocabulary in the model's own precision, and only the few tokens that could matter again in fp32.
+Engine, prover, verifier and learner all use this head.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -17,7 +18,8 @@ from grail.protocol.draw import gumbel, noise_keys, row_states, token_states
 from grail.protocol.episode import Noise
 from grail.protocol.errors import OutageError
 
-CHUNK_ROWS = 256  # rows of logits that exist at once
+if TYPE_CHECKING:
+    from grail.model.head_kernel import RowScores
 
 _BLOCK = 128  # tokens that share one upper bound on their noised score
 _CACHED_LOGITS = 200_000
@@ -43,21 +45,93 @@ def penalize(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
     return torch.where(seen, torch.where(logits > 0, logits / penalty, logits * penalty), logits)
 
 
-def row_chunks(rows: int, size: int = CHUNK_ROWS) -> list[slice]:
-    """Cut `rows` rows into runs of `size`."""
-    return [slice(start, start + size) for start in range(0, rows, size)]
+def chunk_rows(device: torch.device) -> int:
+    """Return how many rows of logits exist at once."""
+    return 256 if device.type == "cpu" else 1024
+
+
+def runs_of(size: int, total: int) -> list[slice]:
+    """Cut `total` items into runs of `size`."""
+    return [slice(start, start + size) for start in range(0, total, size)]
+
+
+def row_chunks(rows: Tensor) -> list[slice]:
+    """Cut a tensor's rows into those whose logits may exist at once."""
+    return runs_of(chunk_rows(rows.device), len(rows))
+
+
+def broken_model() -> OutageError:
+    """Return the error for results that are not finite."""
+    return OutageError("the model's logits are not finite: its weights or device are broken")
 
 
 class HeadOutput:
-    """The logits of up to `CHUNK_ROWS` hidden states, and what follows from them."""
+    """The logits of a chunk of hidden states, and what follows from them, in plain torch."""
 
     def __init__(self, head: Tensor, hidden_states: Tensor) -> None:
         self._head = head
         self._hidden_states = hidden_states.float()
         self._rows = torch.arange(len(hidden_states), device=hidden_states.device)
         self.logits = product(hidden_states, head)  # in the model's precision
-        # Rows that are worked on together: on a CPU, as many as stay in its cache.
-        self._step = CHUNK_ROWS if head.is_cuda else max(1, _CACHED_LOGITS // len(head))
+        self._step = max(1, _CACHED_LOGITS // len(head))  # rows that stay in a CPU's cache
+
+    def sample(self, draws: Draws) -> Tensor:
+        """Return each row's seeded token."""
+        return self.draw(draws)[0]
+
+    def score(self, tokens: Tensor, temperature: float, draws: Draws | None) -> dict[str, Tensor]:
+        """Return the tokens' `raw_logprobs` and `logprobs`, and a draw's `margins` and `drawn`."""
+        raw, tempered = (self._hidden_states.new_empty(len(tokens)) for _ in range(2))
+        for part, logits in self._refined(tokens):
+            raw[part] = tempered[part] = _chosen(logits.log_softmax(1), tokens[part])
+            if temperature != 1:
+                tempered[part] = _chosen(logits.div_(temperature).log_softmax(1), tokens[part])
+        columns = {"raw_logprobs": raw, "logprobs": tempered}
+        if draws is not None:
+            drawn, columns["margins"] = self.replay(tokens, draws)
+            columns["drawn"] = drawn.float()
+        return columns
+
+    def penalized(self, tokens: Tensor, temperature: float, seen: Tensor, penalty: float) -> Tensor:
+        """Return each token's logprob under a penalty on the ids that `seen` marks."""
+        parts = (
+            _chosen((penalize(logits, seen[p], penalty) / temperature).log_softmax(1), tokens[p])
+            for p, logits in self._refined(tokens)
+        )
+        return torch.cat([*parts])
+
+    def distribution(self, tokens: Tensor, temperatures: Tensor) -> tuple[Tensor, ...]:
+        """Return each row's logprob, log normalizer and entropy, and what `gradient` needs."""
+        results = self._hidden_states.new_empty((3, len(tokens)))
+        for part, logits in self._refined(tokens):
+            everything = logits.div_(temperatures[part, None]).log_softmax(dim=1)
+            results[0, part] = _chosen(everything, tokens[part])
+            results[1, part] = _chosen(logits, tokens[part]) - results[0, part]
+            results[2, part] = -torch.exp(everything, out=logits).mul_(everything).sum(dim=1)
+        return *results, *self._exact_columns(tokens)
+
+    def gradient(self, start: int, targets: Tensor, terms: Tensor, *refined: Tensor) -> Tensor:
+        """Return the gradient of logits that are a slice of the vocabulary's, from id `start`.
+
+        `terms` has five rows: 1 / temperature, the log normalizer, the entropy, and the loss's
+        gradient by the logprob and by the entropy.
+        """
+        coldness, log_normalizers, entropy, by_logprob, by_entropy = terms[:, :, None]
+        columns, exact, has_bonus = refined[0] - start, refined[1], bool(by_entropy.any())
+        is_inside = (columns >= 0) & (columns < len(self._head))
+        is_own = is_inside[:, -1]
+        own = torch.where(is_own[:, None], by_logprob * coldness, 0)
+        places = torch.where(is_own, targets - start, 0)[:, None]
+        for part in runs_of(self._step, len(targets)):
+            logits, (rows, which) = self.logits[part].float(), is_inside[part].nonzero().T
+            logits[rows, columns[part][rows, which]] = exact[part][rows, which]
+            logprobs = logits.mul_(coldness[part]).sub_(log_normalizers[part])
+            scale = by_logprob[part]
+            if has_bonus:
+                scale = (logprobs + entropy[part]).mul_(by_entropy[part]).add_(scale)
+            by_logit = logprobs.exp_().mul_(scale * -coldness[part])
+            self.logits[part] = by_logit.scatter_add_(1, places[part], own[part])
+        return self.logits
 
     def draw(self, draws: Draws) -> tuple[Tensor, Tensor]:
         """Return each row's seeded token, and its noised score."""
@@ -77,22 +151,15 @@ class HeadOutput:
         gaps = (best - self._noised(self._rows, tokens, draws)).clamp_(min=0)
         return drawn, gaps.masked_fill_(drawn == tokens, 0).float()
 
-    def logprobs(
-        self, tokens: Tensor, temperature: float, seen: Tensor | None = None, penalty: float = 1
-    ) -> Tensor:
-        """Return each token's logprob. `seen` marks the ids that the penalty applies to."""
-        results = []
-        for part, logits in self.refined(tokens):
-            if seen is not None:
-                logits = penalize(logits, seen[part], penalty)
-            results.append(logits.div_(temperature).log_softmax(1).gather(1, tokens[part, None]))
-        return torch.cat(results).squeeze(1)
-
-    def refined(self, tokens: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """Yield runs of rows with their logits in fp32, exact for `tokens` and for the largest."""
+    def _exact_columns(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the ids of each row's largest logits and of its token, and their fp32 logits."""
         columns = torch.cat((self._top, tokens[:, None]), dim=1)
-        exact = self._exact(self._rows[:, None], columns)
-        for part in row_chunks(len(tokens), self._step):
+        return columns, self._exact(self._rows[:, None], columns)
+
+    def _refined(self, tokens: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Yield runs of rows with their logits in fp32, exact for `tokens` and for the largest."""
+        columns, exact = self._exact_columns(tokens)
+        for part in runs_of(self._step, len(tokens)):
             logits = self.logits[part].to(torch.float32, copy=True)
             yield part, logits.scatter_(1, columns[part], exact[part])
 
@@ -137,7 +204,7 @@ class HeadOutput:
         # A block's best logit plus its best noise bounds it, for one logarithm a block.
         tops = self._block_maxima.double() / temperature
         if not tops.isfinite().all():
-            raise OutageError("the model's logits are not finite: its weights or device are broken")
+            raise broken_model()
         best_keys = [
             noise_keys(part[:, None, None], by_token, noise).amax(dim=2)
             for part in by_row.split(self._step)
@@ -158,56 +225,98 @@ class HeadOutput:
         return result.scatter_reduce_(0, rows, values, reduce, include_self=False)
 
 
+def _chosen(values: Tensor, tokens: Tensor) -> Tensor:
+    return values.gather(1, tokens[:, None])[:, 0]
+
+
+class FusedHeadOutput:
+    """What `HeadOutput` gives, from one kernel each. The host waits for none of it."""
+
+    def __init__(self, head: Tensor, hidden_states: Tensor) -> None:
+        from grail.model import head_kernel  # Triton comes with torch's GPU builds alone
+
+        self._kernels, self._dtype = head_kernel, head.dtype
+        if head.dtype == torch.float32:
+            self.logits = torch.mm(hidden_states, head.T)
+        else:
+            self.logits = torch.mm(hidden_states, head.T, out_dtype=torch.float32)
+
+    def sample(self, draws: Draws) -> Tensor:
+        """Return each row's seeded token, or -1 if its logits are not finite."""
+        scores = self._scores(self.logits, torch.zeros_like(draws.seeds), draws.temperature, draws)
+        return scores.drawn.long()
+
+    def score(self, tokens: Tensor, temperature: float, draws: Draws | None) -> dict[str, Tensor]:
+        scores = self._scores(self.logits, tokens, temperature, draws)
+        columns = {"raw_logprobs": scores.raw_logprobs, "logprobs": scores.logprobs}
+        return columns | ({"margins": scores.margins, "drawn": scores.drawn} if draws else {})
+
+    def penalized(self, tokens: Tensor, temperature: float, seen: Tensor, penalty: float) -> Tensor:
+        return self._scores(penalize(self.logits, seen, penalty), tokens, temperature).logprobs
+
+    def distribution(self, tokens: Tensor, temperatures: Tensor) -> tuple[Tensor, ...]:
+        scores = self._kernels.score_rows(self.logits, tokens, temperatures)
+        return scores.logprobs, scores.log_normalizers, scores.entropy
+
+    def gradient(self, start: int, targets: Tensor, terms: Tensor, *refined: Tensor) -> Tensor:
+        return self._kernels.logit_gradients(self.logits, targets - start, terms, self._dtype)
+
+    def _scores(
+        self, logits: Tensor, tokens: Tensor, temperature: float, draws: Draws | None = None
+    ) -> "RowScores":
+        temperatures = torch.full_like(tokens, temperature, dtype=torch.float64)
+        noise = (draws.seeds, draws.positions, draws.noise) if draws else None
+        return self._kernels.score_rows(logits, tokens, temperatures, noise)
+
+
+def head_output(head: Tensor, hidden_states: Tensor) -> HeadOutput | FusedHeadOutput:
+    """Compute the logits of a chunk of hidden states, in the way of their device."""
+    return (HeadOutput if head.is_cpu else FusedHeadOutput)(head, hidden_states)
+
+
 def logprobs_and_entropy(
     hidden_states: Tensor, head: Tensor, targets: Tensor, temperatures: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Return each target's logprob, as `HeadOutput` has it, and each row's entropy, with gradients.
+    """Return each target's logprob, as a verifier has it, and each row's entropy, with gradients.
 
     `hidden_states` is [tokens, hidden], and `targets` and `temperatures` are [tokens].
     """
     apply: Callable[..., tuple[Tensor, Tensor]] = _ChunkedHead.apply
-    return apply(hidden_states, head, targets[:, None], temperatures[:, None])
+    return apply(hidden_states, head, targets, temperatures)
 
 
 class _ChunkedHead(torch.autograd.Function):
-    """One chunk of logits exists at a time. The backward pass computes each again."""
+    """One chunk of logits exists at a time, and the backward pass computes them again.
+
+    That pass goes by slices of the vocabulary, so each row of the head's gradient is summed over
+    all tokens by one product, in place.
+    """
 
     @staticmethod
     def forward(
         context: Any, hidden: Tensor, head: Tensor, targets: Tensor, temperatures: Tensor
     ) -> tuple[Tensor, Tensor]:
-        logprobs, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
-        for rows in row_chunks(len(hidden)):
-            for part, logits in HeadOutput(head, hidden[rows]).refined(targets[rows, 0]):
-                everything = logits.div_(temperatures[rows][part]).log_softmax(dim=1)
-                logprobs[rows][part] = everything.gather(1, targets[rows][part])[:, 0]
-                entropy[rows][part] = -everything.exp().mul_(everything).sum(dim=1)
-        context.save_for_backward(hidden, head, targets, temperatures, entropy)
-        context.set_materialize_grads(False)
+        chunks = [
+            head_output(head, hidden[rows]).distribution(targets[rows], temperatures[rows])
+            for rows in row_chunks(hidden)
+        ]
+        logprobs, log_normalizers, entropy, *refined = map(torch.cat, zip(*chunks, strict=True))
+        terms = torch.stack((1 / temperatures, log_normalizers, entropy))
+        context.save_for_backward(hidden, head, targets, terms, *refined)
         return logprobs, entropy
 
     @staticmethod
     def backward(
-        context: Any, by_logprob: Tensor | None, by_entropy: Tensor | None
+        context: Any, by_logprob: Tensor, by_entropy: Tensor
     ) -> tuple[Tensor, Tensor, None, None]:
-        hidden, head, targets, temperatures, entropy = context.saved_tensors
-        if by_logprob is None:  # only the entropy is in the loss
-            by_logprob = torch.zeros_like(entropy)
-        by_hidden, by_head = torch.empty_like(hidden), torch.zeros_like(head, dtype=torch.float32)
-        for rows in row_chunks(len(hidden)):
-            output = HeadOutput(head, hidden[rows])
-            by_logit = output.logits  # each run of rows is overwritten once it has been read
-            for part, logits in output.refined(targets[rows, 0]):
-                temperature = temperatures[rows][part]
-                everything = logits.div_(temperature).log_softmax(dim=1)
-                own = by_logprob[rows][part, None] / temperature
-                scale = -own
-                if by_entropy is not None:
-                    surprise = everything + entropy[rows][part, None]
-                    scale = surprise.mul_(-by_entropy[rows][part, None] / temperature).sub_(own)
-                by_logit[part] = (
-                    everything.exp_().mul_(scale).scatter_add_(1, targets[rows][part], own)
-                )
-            by_hidden[rows] = by_logit @ head
-            by_head += by_logit.T @ hidden[rows]
-        return by_hidden, by_head.to(head.dtype), None, None
+        hidden, head, targets, terms, *refined = context.saved_tensors
+        terms = torch.cat((terms, by_logprob[None], by_entropy[None]))
+        by_hidden, by_head = torch.zeros_like(hidden, dtype=torch.float32), torch.empty_like(head)
+        # A multiple of the block keeps the products aligned.
+        size = max(1, chunk_rows(head.device) * len(head) // len(hidden) // _BLOCK) * _BLOCK
+        for ids in runs_of(size, len(head)):
+            by_logit = head_output(head[ids], hidden).gradient(ids.start, targets, terms, *refined)
+            by_hidden += by_logit @ head[ids]
+            torch.mm(by_logit.T, hidden, out=by_head[ids])
+            del by_logit  # before the next are made
+        return by_hidden.to(hidden.dtype), by_head, None, None

@@ -15,6 +15,7 @@ from grail.model.attention import ATTENTION, Attend
 from grail.model.device import DeviceConfig
 from grail.model.files import CONFIG_FILE, read_json, require_scorable, weight_files
 from grail.model.upcasting import needs_upcasting, upcast
+from grail.model.varlen import attention_for
 from grail.protocol.errors import ConfigError
 
 _TIED_TENSORS = ("lm_head.weight", "model.embed_tokens.weight")
@@ -32,6 +33,7 @@ class LanguageModel:
     def __init__(self, config: DeviceConfig, may_upcast: bool = True) -> None:
         self.device, self.dtype = config.torch_device, config.torch_dtype
         self._may_upcast = may_upcast and needs_upcasting(torch.bfloat16, self.dtype, self.device)
+        self.attention = attention_for(self.device, self.dtype)
         self.module: Any = None
         self._folder: Path | None = None
         self._config: dict[str, Any] | None = None
@@ -90,17 +92,15 @@ class LanguageModel:
     def context_length(self) -> int:
         return int(self.module.config.max_position_embeddings)
 
-    @property
-    def attention_dtype(self) -> torch.dtype:
-        """That of the embedded engine's cache. On a CPU, small products are faster in fp32."""
-        return self.dtype if self.device.type == "cuda" else torch.float32
-
     def hidden_states(self, input_ids: Tensor, position_ids: Tensor, attend: Attend) -> Tensor:
-        """Compute the head's inputs: [batch, tokens] twice -> [batch, tokens, hidden]."""
+        """Compute the head's inputs: [tokens] twice -> [tokens, hidden]."""
         output = self.module.base_model(
-            input_ids=input_ids, position_ids=position_ids, use_cache=False, attend=attend
+            input_ids=input_ids[None],
+            position_ids=position_ids[None],
+            use_cache=False,
+            attend=attend,
         )
-        hidden_states: Tensor = output.last_hidden_state
+        hidden_states: Tensor = output.last_hidden_state.squeeze(0)
         return hidden_states
 
     def _build(self, folder: Path, dtype: torch.dtype) -> None:

@@ -10,16 +10,16 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.functional import embedding
 
-from grail.model.attention import Kernel, KVCache, causal_attention, tree_attention
+from grail.model.attention import Prefix, tree_attention
 from grail.model.batch import PackedBatch, runs_within
-from grail.model.head import Draws, HeadOutput, logprobs_and_entropy, row_chunks
+from grail.model.device import to_device
+from grail.model.head import Draws, broken_model, head_output, logprobs_and_entropy, row_chunks
 from grail.model.language_model import LanguageModel
 from grail.protocol.draw import draw_position
 from grail.protocol.episode import Call, Noise
-from grail.protocol.errors import OutageError
 from grail.protocol.policy import Sampling
 
-PASS_TOKENS = 4096  # in one forward pass without gradients, unless one segment is longer
+_KEYS_PER_TOKEN = 8  # a shared token's copied keys and values take at most this part of its room
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,22 +49,23 @@ class Scores:
         return self.hidden_states[places]
 
 
-def score_batch(
-    model: LanguageModel,
-    batch: PackedBatch,
-    temperatures: Sequence[float],
-    kernel: Kernel = causal_attention,
-) -> Scores:
+def pass_tokens(device: torch.device) -> int:
+    """Return the most tokens in a forward pass without gradients, unless one segment is longer."""
+    return 4096 if device.type == "cpu" else 16384
+
+
+def score_batch(model: LanguageModel, batch: PackedBatch, temperatures: Sequence[float]) -> Scores:
     """Score a batch in one pass with gradients, for training. Each call has its temperature."""
     device = model.device
-    input_ids, position_ids = (_indices([v], device) for v in (batch.input_ids, batch.position_ids))
-    hidden = model.hidden_states(input_ids, position_ids, tree_attention(batch.segments, kernel))[0]
+    input_ids, position_ids = (_indices(v, device) for v in (batch.input_ids, batch.position_ids))
+    attend = tree_attention(model.attention, batch.segments)
+    hidden = model.hidden_states(input_ids, position_ids, attend)
     logprobs, entropy = logprobs_and_entropy(
         # Indexing would add up a shared state's gradients in no fixed order.
         embedding(_indices(batch.logits_indices, device), hidden),
         model.head,
         _indices(batch.targets, device),
-        torch.tensor(np.repeat(temperatures, batch.lengths), dtype=torch.float32, device=device),
+        to_device(np.repeat(temperatures, batch.lengths).astype(np.float32), device),
     )
     return Scores(batch, hidden, logprobs, entropy)
 
@@ -86,26 +87,20 @@ def score_calls(
     hidden = _hidden_states(model, batch)
     places, targets = _indices(batch.logits_indices, device), _indices(batch.targets, device)
     draws = _draws(batch, sampling.temperature, noise, device) if sampling and noise else None
-    chunks = []
-    for rows in row_chunks(len(targets)):
-        output, tokens = HeadOutput(model.head, hidden[places[rows]]), targets[rows]
-        raw = output.logprobs(tokens, 1)
-        columns = {"raw_logprobs": raw, "logprobs": raw}
+    temperature, chunks = sampling.temperature if sampling else 1, []
+    for rows in row_chunks(targets):
+        output, tokens = head_output(model.head, hidden[places[rows]]), targets[rows]
+        columns = output.score(tokens, temperature, draws[rows] if draws else None)
         if sampling:
-            temperature, penalty = sampling.temperature, sampling.repetition_penalty
-            if temperature != 1:
-                columns["logprobs"] = output.logprobs(tokens, temperature)
             columns["penalized_logprobs"] = columns["logprobs"]
-            if penalty != 1:
-                seen = _seen(calls, rows, len(model.head)).to(device)
-                columns["penalized_logprobs"] = output.logprobs(tokens, temperature, seen, penalty)
-        if draws is not None:
-            drawn, columns["margins"] = output.replay(tokens, draws[rows])
-            columns["drawn"] = drawn.float()
+            if (penalty := sampling.repetition_penalty) != 1:
+                seen = to_device(_seen(calls, rows, len(model.head)), device)
+                columns["penalized_logprobs"] = output.penalized(tokens, temperature, seen, penalty)
         chunks.append(torch.stack(list(columns.values())))
+        del output  # before the next logits are made
     results = torch.cat(chunks, dim=1).cpu()
     if not results.isfinite().all():
-        raise OutageError("the model's scores are not finite: its weights or device are broken")
+        raise broken_model()
     return [
         Scores(batch.only(index), hidden, **dict(zip(columns, own, strict=True)))
         for index, own in enumerate(results.split(batch.lengths, dim=1))
@@ -114,29 +109,27 @@ def score_calls(
 
 def _hidden_states(model: LanguageModel, batch: PackedBatch) -> Tensor:
     """Feed the row in passes, each of which hands the next the keys and values that it shares."""
-    cache: KVCache = {}
+    prefix: Prefix = {}
+    ids, positions = (_indices(v, model.device) for v in (batch.input_ids, batch.position_ids))
+    sizes = [s.length + s.position // _KEYS_PER_TOKEN for s in batch.segments]
     passes, start = [], 0
-    for run in runs_within([segment.length for segment in batch.segments], PASS_TOKENS):
+    for run in runs_within(sizes, pass_tokens(model.device)):
         segments, following = batch.segments[run], batch.segments[run.stop :]
         fed = slice(start, start := start + sum(segment.length for segment in segments))
-        attend = tree_attention(
-            segments, cache=cache, keep=following[0].position if following else 0
-        )
-        ids, positions = (
-            _indices([v[fed]], model.device) for v in (batch.input_ids, batch.position_ids)
-        )
-        passes.append(model.hidden_states(ids, positions, attend)[0])
+        keep = following[0].position if following else 0
+        attend = tree_attention(model.attention, segments, prefix, keep)
+        passes.append(model.hidden_states(ids[fed], positions[fed], attend))
     return torch.cat(passes)
 
 
-def _seen(calls: Sequence[Call], rows: slice, vocabulary: int) -> Tensor:
+def _seen(calls: Sequence[Call], rows: slice, vocabulary: int) -> np.ndarray:
     """For these of the sampled tokens, mark the ids that came before each."""
     places = ((call, index) for call in calls for index in range(len(call.completion)))
     wanted = list(islice(places, rows.start, rows.stop))
     seen = np.zeros((len(wanted), vocabulary), dtype=bool)
     for row, (call, index) in enumerate(wanted):
         seen[row, call.prompt] = seen[row, call.completion[:index]] = True
-    return torch.from_numpy(seen)
+    return seen
 
 
 def _draws(batch: PackedBatch, temperature: float, noise: Noise, device: torch.device) -> Draws:
@@ -153,4 +146,4 @@ def _draws(batch: PackedBatch, temperature: float, noise: Noise, device: torch.d
 
 
 def _indices(values: ArrayLike, device: torch.device) -> Tensor:
-    return torch.from_numpy(np.array(values, np.int64)).to(device)
+    return to_device(np.asarray(values, np.int64), device)

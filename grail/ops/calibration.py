@@ -8,12 +8,11 @@ from functools import partial
 from itertools import count, cycle, islice
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from grail.envs.task import Task
 from grail.generate.config import EngineConfig
@@ -22,11 +21,11 @@ from grail.generate.launch import open_engine
 from grail.generate.rollouts import GroupRequest, claim_rewards, generate_tokens
 from grail.generate.torch_engine import TorchEngine
 from grail.miner.prover import prove, with_evidence
-from grail.model.attention import Attend
 from grail.model.device import DeviceConfig
 from grail.model.files import resolve_model
 from grail.model.language_model import LanguageModel
 from grail.model.quantization import is_layer_matrix, rounded, rounded_to_fp8
+from grail.model.varlen import VarlenAttention
 from grail.network.wallet import Hotkey
 from grail.proof import PROOFS, proof_for
 from grail.proof.base import logprob_error, raw_logprobs
@@ -75,8 +74,10 @@ class Numerics:
 
     def load(self, folder: Path, device: DeviceConfig) -> LanguageModel:
         """Load a model that computes in this way."""
-        kind = _EagerModel if self.eager else LanguageModel
-        model = kind(device.model_copy(update={"dtype": self.dtype}), may_upcast=not self.weights)
+        config = device.model_copy(update={"dtype": self.dtype})
+        model = LanguageModel(config, may_upcast=not self.weights)
+        if self.eager:
+            model.attention = _EagerAttention(model.device, model.dtype)
         model.load(folder)
         for name, weight in model.module.named_parameters():
             if self.weights and is_layer_matrix(name, weight):
@@ -427,37 +428,19 @@ def _failures(verdicts: Sequence[Verdict], policy: Policy) -> list[bool]:
     return failures
 
 
-class _EagerModel(LanguageModel):
-    """A model whose attention rounds as that of `transformers`' eager implementation does."""
+class _EagerAttention(VarlenAttention):
+    """`transformers`' eager steps, which round the scores to the model's precision."""
 
-    @property
-    def attention_dtype(self) -> torch.dtype:
-        return self.dtype
-
-    def hidden_states(self, input_ids: Tensor, position_ids: Tensor, attend: Attend) -> Tensor:
-        def eagerly(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            with _EagerAttention(self.dtype):
-                return attend(layer, query, key, value, scale)
-
-        return super().hidden_states(input_ids, position_ids, eagerly)
-
-
-class _EagerAttention(TorchFunctionMode):
-    """Replaces the fused kernel with `transformers`' eager steps, which round the scores."""
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__()
-        self._dtype = dtype
-
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if function is not torch.nn.functional.scaled_dot_product_attention:
-            return function(*args, **(kwargs or {}))
-        query, key, value = (tensor.to(self._dtype) for tensor in args[:3])
+    def causal_one(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], 1) for t in (key, value))
-        scores = query @ key.transpose(2, 3) * kwargs["scale"]
-        rows, columns = scores.shape[2:]  # our only mask is the causal one
+        scores = query @ key.mT * scale
+        rows, columns = scores.shape[2:]
         visible = scores.new_ones((rows, columns), dtype=torch.bool).tril_(columns - rows)
         scores.masked_fill_(~visible, -torch.inf)
-        return scores.softmax(dim=3, dtype=torch.float32).to(self._dtype) @ value
+        return scores.softmax(dim=3, dtype=torch.float32).to(self.dtype) @ value
+
+    def unmasked_batch(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        scores = (query @ key.mT * scale).float()
+        return scores.softmax(dim=3).to(self.dtype) @ value, scores.logsumexp(dim=3)

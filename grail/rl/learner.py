@@ -18,7 +18,7 @@ from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.tensor import DTensor
 
-from grail.model.device import DeviceConfig
+from grail.model.device import gemm_rate
 from grail.protocol.errors import ConfigError, OutageError
 from grail.rl.buffer import BufferedGroup
 from grail.rl.config import TrainConfig
@@ -80,7 +80,7 @@ class Learner:
             self.optimizer = InnerOptimizer(masters)
             self.outer = OuterOptimizer(masters, config, self._world) if config.is_diloco else None
             self._parameters = sum(master.numel() for master in masters.values())
-            self._peak_flops = _peak_flops(workers.device)
+            self._peak_flops = gemm_rate(workers.device)
 
     @_on_all_ranks
     def step(
@@ -250,15 +250,3 @@ class Learner:
 
 def _first_cause(error: CheckpointException) -> str:
     return repr(next(iter(error.failures.values()))[0])[:300]
-
-
-def _peak_flops(device: DeviceConfig) -> float:
-    """Measure the rate that MFU is a share of on a large product, so it needs no table."""
-    size = 1024 if device.device == "cpu" else 8192
-    matrix = torch.ones((size, size), device=device.torch_device, dtype=device.torch_dtype)
-    times = []
-    for _ in range(3):
-        started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        times.append(time.perf_counter() - started)
-    return 2 * size**3 / min(times)

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from grail.model.attention import ATTENTION, Kernel, causal_attention
+from grail.model.attention import ATTENTION
 from grail.model.batch import PackedBatch
 from grail.model.device import DeviceConfig
 from grail.model.language_model import (
@@ -26,6 +26,7 @@ from grail.model.language_model import (
     stored_tensors,
 )
 from grail.model.scoring import score_batch
+from grail.model.varlen import FlashAttention, Spans
 from grail.protocol.errors import ConfigError
 from grail.rl.config import TrainConfig
 from grail.rl.distributed import World, local
@@ -40,7 +41,6 @@ class ParallelModel(torch.nn.Module):
         super().__init__()
         self.language_model, self.module = model, model.module
         _tune_layers(model, config)
-        self._kernel = _attention_kernel(config, model.device)
 
     def forward(
         self, batch: PackedBatch, temperatures: list[float]
@@ -50,7 +50,7 @@ class ParallelModel(torch.nn.Module):
         FSDP gathers the head only inside this call, and hooks the backward pass onto the tensors
         that it finds in the result. So those are returned bare.
         """
-        scores = score_batch(self.language_model, batch, temperatures, self._kernel)
+        scores = score_batch(self.language_model, batch, temperatures)
         return scores.logprobs, scores.entropy
 
     def refresh(self) -> None:
@@ -99,7 +99,10 @@ class FSDPModel(ParallelModel):
 
         options: dict[str, Any] = {
             "mesh": world.mesh,
-            "mp_policy": MixedPrecisionPolicy(model.dtype, torch.float32),
+            # Inputs have the right precision, and casting would walk through the whole batch.
+            "mp_policy": MixedPrecisionPolicy(
+                model.dtype, torch.float32, cast_forward_inputs=False
+            ),
         }
         if config.trainer_cpu_offload:
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=model.device.type == "cuda")
@@ -137,11 +140,9 @@ def _read_rows(folder: Path, masters: dict[str, Tensor], world: World) -> None:
 def _tune_layers(model: LanguageModel, config: TrainConfig) -> None:
     """Apply the opt-in ways to spend less time or memory. One that cannot be had is an error."""
     if config.trainer_liger:
-        liger = _gpu_package("liger_kernel.transformers", "GRAIL_TRAINER_LIGER", model.device, 7)
-        # Our head is chunked already, and their RoPE would be patched into the verifier too.
-        liger._apply_liger_kernel_to_instance(
-            model=model.module, rope=False, fused_linear_cross_entropy=False
-        )
+        _use_liger(model)
+    if config.trainer_flash_attention_4:
+        model.attention = _FlashAttention4(model.device, model.dtype)
     recomputes = config.trainer_activation_checkpointing
     if recomputes is None:
         recomputes = model.device.type != "cpu"
@@ -153,21 +154,49 @@ def _tune_layers(model: LanguageModel, config: TrainConfig) -> None:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
 
-def _attention_kernel(config: TrainConfig, device: torch.device) -> Kernel:
-    if not config.trainer_flash_attention_4:
-        return causal_attention
-    cute = _gpu_package("flash_attn.cute", "GRAIL_TRAINER_FLASH_ATTENTION_4", device, 9)
+def _use_liger(model: LanguageModel) -> None:
+    """Give this model's norms and MLPs Liger's kernels.
 
-    def attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        rows_first = (tensor.transpose(1, 2) for tensor in (query, key, value))
-        result = cute.flash_attn_func(*rows_first, softmax_scale=scale, causal=True)
+    Liger's own patching changes the family's classes, and so every later model of the process.
+    """
+    liger = _gpu_package(
+        "liger_kernel.transformers.functional", "GRAIL_TRAINER_LIGER", model.device
+    )
+    if model.module.config.hidden_act != "silu":
+        raise ConfigError("GRAIL_TRAINER_LIGER needs a model with SwiGLU: unset it")
+
+    def norm(part: Any, inputs: Tensor) -> Any:
+        return liger.liger_rms_norm(inputs, part.weight, part.variance_epsilon)
+
+    def mlp(part: Any, inputs: Tensor) -> Any:
+        return part.down_proj(liger.liger_swiglu(part.gate_proj(inputs), part.up_proj(inputs)))
+
+    for layer in model.module.base_model.layers:
+        layer.mlp.forward = partial(mlp, layer.mlp)
+        for part in (layer.input_layernorm, layer.post_attention_layernorm):
+            part.forward = partial(norm, part)
+
+
+class _FlashAttention4(FlashAttention):
+    """The causal kernel of `flash-attn-4`."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self._cute = _gpu_package("flash_attn.cute", "GRAIL_TRAINER_FLASH_ATTENTION_4", device, 9)
+
+    def causal(
+        self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float
+    ) -> Tensor:
+        names = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+        offsets = dict(zip(names, spans.offsets, strict=True))
+        result = self._cute.flash_attn_varlen_func(
+            query, key, value, **offsets, softmax_scale=scale, causal=True
+        )
         output: Tensor = result[0] if isinstance(result, tuple) else result
-        return output.transpose(1, 2)
-
-    return attend
+        return output
 
 
-def _gpu_package(name: str, setting: str, device: torch.device, capability: int) -> Any:
+def _gpu_package(name: str, setting: str, device: torch.device, capability: int = 8) -> Any:
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < (capability, 0):
         raise ConfigError(f"{setting} needs a GPU of compute capability {capability}.0: unset it")
     try:

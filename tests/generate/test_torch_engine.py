@@ -60,7 +60,7 @@ def test_sampling_and_its_replay(tiny, top_k, top_p, penalty):
 
 
 def test_a_group_joins_before_the_batch_has_ended(tiny, monkeypatch):
-    monkeypatch.setattr("grail.generate.torch_engine._RESERVED_STEPS", 5)
+    monkeypatch.setattr("grail.generate.kv_cache.RESERVED_STEPS", 5)
     events, engine = [], TorchEngine(loaded(tiny), 2)
     asked = (events.append("start") or request for request in requests(3, 4, 5, 6))
     results = [events.append("end") or result for result in generate(engine, asked, 60)]
@@ -68,19 +68,26 @@ def test_a_group_joins_before_the_batch_has_ended(tiny, monkeypatch):
     assert_seeded(results, tiny, "sglang", 60)
 
 
-def test_each_prompt_is_computed_once_and_no_delay_changes_the_batches(tiny):
+def test_each_prompt_is_computed_once_and_no_ended_row_at_all(tiny):
+    model, fed = loaded(tiny), []
+    model.module.model.embed_tokens.register_forward_hook(lambda _, x, __: fed.append(x[0].numel()))
+    results = list(generate(TorchEngine(model, 2), requests(3, 4, 5, 6, 7, 8), 40))
+    needed = [len(r.prompt) + sum(len(c) - 1 for c in completions) for r, completions in results]
+    assert sum(fed) == sum(needed)
+
+
+def test_no_delay_changes_the_batches(tiny):
     def passes(delay):
         model, shapes = loaded(tiny), []
         forward = model.hidden_states
-        model.hidden_states = lambda ids, *rest: shapes.append(ids.shape) or forward(ids, *rest)
+        model.hidden_states = lambda ids, *rest: shapes.append(len(ids)) or forward(ids, *rest)
         asked = (time.sleep(delay) or request for request in requests(3, 4, 5, 6, 7, 8))
         for _ in generate(TorchEngine(model, 2), asked, 40):
             time.sleep(delay)
         return shapes
 
     shapes = passes(0)
-    assert [length for _, length in shapes if length > 1] == [3, 4, 5, 6, 7, 8]
-    assert shapes[2] == (3 + 4, 1) and passes(0.03) == shapes
+    assert shapes[:3] == [3, 4, 3 + 4] and passes(0.03) == shapes
 
 
 def test_groups_with_an_equal_prompt_each_take_their_room(tiny):

@@ -4,6 +4,7 @@ from transformers import AutoModel
 
 from grail.model.attention import ATTENTION, tree_attention
 from grail.model.batch import Segment
+from grail.model.varlen import VarlenAttention
 from grail.protocol.errors import ConfigError
 from tests.support.models import write_tiny_model
 
@@ -13,7 +14,7 @@ FULL = {"layer_types": ["full_attention"] * 2}
 def forward(folder, training=False, **inputs):
     """A pass of the real model under our attention, past the checks of `LanguageModel.load`."""
     module = AutoModel.from_pretrained(folder, attn_implementation=ATTENTION).train(training)
-    attend = tree_attention([Segment(0, 6)])
+    attend = tree_attention(VarlenAttention(torch.device("cpu")), [Segment(0, 6)])
     return module(torch.arange(10, 16)[None], use_cache=False, attend=attend, **inputs)
 
 

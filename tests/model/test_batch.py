@@ -82,7 +82,7 @@ def test_every_calls_logprobs_equal_transformers_own(model, reference, monkeypat
         for call in calls
     ]
     for pass_tokens in (4096, 10, 1):
-        monkeypatch.setattr(scoring, "PASS_TOKENS", pass_tokens)
+        monkeypatch.setattr(scoring, "pass_tokens", lambda device, most=pass_tokens: most)
         scored = score_calls(model, calls, feed_last=pass_tokens == 10)
         torch.testing.assert_close([s.logprobs for s in scored], expected, atol=5e-4, rtol=0)
     for batch in (PackedBatch.pack(calls), PackedBatch.pack(calls).padded(64)):

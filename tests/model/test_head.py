@@ -4,6 +4,7 @@ import torch
 from grail.model.head import Draws, HeadOutput, logprobs_and_entropy, row_chunks
 from grail.protocol.draw import token_noise
 from grail.protocol.errors import OutageError
+from tests.support.models import DEVICES
 
 
 @pytest.mark.parametrize("noise", ["sglang", "vllm"])
@@ -34,7 +35,7 @@ def test_logprobs_do_not_carry_the_heads_rounding():
     head, states = torch.randn(5000, 64).bfloat16(), torch.randn(100, 64).bfloat16()
     exact = (states.float() @ head.float().T).log_softmax(1)
     tokens = exact.exp().multinomial(1)
-    ours = HeadOutput(head, states).logprobs(tokens[:, 0], 1)
+    ours = HeadOutput(head, states).score(tokens[:, 0], 1, None)["logprobs"]
     rounded = (states @ head.T).float().log_softmax(1).gather(1, tokens)
     assert (ours - exact.gather(1, tokens)[:, 0]).abs().max() < 0.005
     assert (rounded - exact.gather(1, tokens)).abs().max() > 0.05
@@ -54,8 +55,8 @@ def test_the_learners_logprobs_are_the_verifiers(temperature):
     tokens[::10] = torch.randint(5000, (30,))  # and some from far down the tail
     learners, _ = logprobs_and_entropy(states, head, tokens, torch.full((300,), temperature))
     verifiers = [
-        HeadOutput(head, states[rows]).logprobs(tokens[rows], temperature)
-        for rows in row_chunks(300)
+        HeadOutput(head, states[rows]).score(tokens[rows], temperature, None)["logprobs"]
+        for rows in row_chunks(states)
     ]
     torch.testing.assert_close(learners, torch.cat(verifiers), atol=1e-5, rtol=1e-6)
     rounded = ((states @ head.T).float() / temperature).log_softmax(1)[range(300), tokens]
@@ -64,11 +65,16 @@ def test_the_learners_logprobs_are_the_verifiers(temperature):
 
 @pytest.mark.parametrize("weights", [(1, 0), (0, 1), (1, 1)], ids=["logprobs", "entropy", "both"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.01)])
-def test_the_learners_gradients_are_autograds(dtype, tolerance, weights):
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_learners_gradients_are_autograds(monkeypatch, device, dtype, tolerance, weights):
+    monkeypatch.setattr("grail.model.head.chunk_rows", lambda device: 128)  # several, both ways
     torch.manual_seed(0)
     inputs = [torch.randn(300, 32).to(dtype), (0.3 * torch.randn(1500, 32)).to(dtype)]
     targets, temperatures = torch.randint(1500, (300,)), 0.5 + torch.rand(300)
     scales = torch.randn(2, 300)
+    *inputs, targets, temperatures, scales = (
+        tensor.to(device) for tensor in (*inputs, targets, temperatures, scales)
+    )
 
     def plainly(states, head, targets, temperatures):
         everything = (states.double() @ head.double().T / temperatures[:, None]).log_softmax(1)

@@ -9,6 +9,7 @@ from grail.protocol.draw import token_noise
 from grail.protocol.episode import Call
 from tests.support.models import (
     CPU,
+    DEVICES,
     VOCABULARY,
     loaded,
     random_tokens,
@@ -34,12 +35,12 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("pass_tokens", [4096, 20])
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
 def test_scores_equal_transformers_own(tmp_path, monkeypatch, family, pass_tokens, device):
-    monkeypatch.setattr(scoring, "PASS_TOKENS", pass_tokens)
+    monkeypatch.setattr(scoring, "pass_tokens", lambda device: pass_tokens)
     folder = write_tiny_model(tmp_path, **FAMILIES[family])
     rng = np.random.default_rng(0)
     prompt = random_tokens(rng, 9)
@@ -68,7 +69,7 @@ def test_scores_equal_transformers_own(tmp_path, monkeypatch, family, pass_token
 
 
 def test_the_prompt_is_computed_once(tiny, monkeypatch):
-    monkeypatch.setattr(scoring, "PASS_TOKENS", 30)
+    monkeypatch.setattr(scoring, "pass_tokens", lambda device: 30)
     model, fed, rng = loaded(tiny), [], np.random.default_rng(0)
     embeddings = model.module.get_input_embeddings()
     embeddings.register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].numel()))

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from grail.bench.train import logits_peak
-from grail.model.head import CHUNK_ROWS
+from grail.model.head import chunk_rows
 from grail.protocol.episode import Episode
 from grail.protocol.errors import ConfigError
 from grail.rl.losses import LOSSES
@@ -179,7 +179,8 @@ def test_a_non_finite_gradient_or_an_empty_batch_changes_nothing(tiny):
 
 def test_logits_take_no_more_memory_for_a_longer_sequence():
     head = torch.ones(1000, 8)
-    assert 0 < logits_peak(head, 2 * CHUNK_ROWS) == logits_peak(head, 16 * CHUNK_ROWS)
+    rows = chunk_rows(head.device)
+    assert 0 < logits_peak(head, 2 * rows) == logits_peak(head, 16 * rows)
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -3,10 +3,12 @@
 import string
 
 import numpy as np
+import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from grail.bench.random_model import add_loud_channels
 from grail.envs.last_word import _NOUNS
 from grail.model.device import DeviceConfig
 from grail.model.language_model import BUILDING, LanguageModel
@@ -14,6 +16,7 @@ from grail.model.language_model import BUILDING, LanguageModel
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CPU = DeviceConfig(device="cpu", dtype="float32", threads=1)
 CPU_BF16 = DeviceConfig(device="cpu", dtype="bfloat16", threads=1)
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 STOPS = [0, 1, 2, 3, 4, 5]
 WORDS = [
@@ -30,7 +33,7 @@ TEMPLATE = (
 )
 
 
-def write_tiny_model(folder, family="llama", seed=0, template=TEMPLATE, **overrides):
+def write_tiny_model(folder, family="llama", seed=0, template=TEMPLATE, edit=None, **overrides):
     tokenizer = Tokenizer(models.WordLevel({w: n for n, w in enumerate(WORDS)}, "<unk>"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     PreTrainedTokenizerFast(
@@ -58,8 +61,16 @@ def write_tiny_model(folder, family="llama", seed=0, template=TEMPLATE, **overri
         for name, weight in model.named_parameters():
             if name.endswith(("bias", "norm.weight")):  # constant at first, which hides mistakes
                 weight.add_(0.1 * torch.randn_like(weight))
+        if edit:
+            edit(model)
     model.to(torch.bfloat16).save_pretrained(folder)
     return folder
+
+
+def write_loud_model(folder):
+    """A tiny model whose queries and keys are as large as Qwen2.5's."""
+    shape = {"head_dim": 128, "rope_theta": 1e6, "initializer_range": 0.1}
+    return write_tiny_model(folder, "qwen2", edit=add_loud_channels, **shape)
 
 
 def loaded(folder, device=CPU):

@@ -1,0 +1,116 @@
+"""The embedded engine's key-value cache, which gives a step one attention call a layer.
+
+Each layer has one tensor: all prompts, once each, and then every row's own tokens with room to
+grow. A row that ends leaves a gap, until the cache is next laid out.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from grail.model.attention import Attend, Prefix
+from grail.model.batch import Indices
+from grail.model.device import to_device
+from grail.model.varlen import Spans, VarlenAttention
+
+RESERVED_STEPS = 64  # a row grows by this much, since most completions end early
+
+
+class CacheEntry:
+    """A group's place in the cache."""
+
+    def __init__(self, prompt: Prefix, rows: int, most: int) -> None:
+        self.prompt = prompt  # until the cache takes it in
+        self.prompt_length, self.prompt_start = len(prompt[0][0]), 0
+        self.starts: Indices = np.zeros(rows, np.int64)  # of each running row
+        self.length = self.room = 0  # of each row
+        self.most = most
+
+
+class KVCache:
+    """The keys and values of all running groups."""
+
+    def __init__(self, attention: VarlenAttention) -> None:
+        self._attention = attention
+        self._layers: dict[int, Tensor] = {}  # [keys and values, tokens, heads, head size]
+
+    def clear(self) -> None:
+        """Give back the memory."""
+        self._layers = {}
+
+    def step(self, entries: Sequence[CacheEntry]) -> Attend:
+        """Return the attention of a pass that has one more token for each row of these entries.
+
+        They keep their order from step to step, and one that is left out is forgotten.
+        """
+        if any(entry.length == entry.room for entry in entries):
+            self._lay_out(entries)
+        device, dtype = self._attention.device, self._attention.dtype
+        places = to_device(np.concatenate([e.starts + e.length for e in entries]), device)
+        for entry in entries:
+            entry.length += 1
+        spans: dict[int, Spans] = {}
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            cached, (rows, heads, size) = self._layers[layer], key.shape
+            cached.index_copy_(1, places, torch.stack((key, value)).to(dtype))
+            if (shared := query.shape[1] // heads) not in spans:
+                spans[shared] = _spans(entries, shared, device)
+            # The query heads that share a key head stand in as its queries, so keys are read once.
+            # Each query is asked twice: of its group's prompt, and of its row's own tokens.
+            twice = query.new_empty((2, rows, shared, heads, size), dtype=dtype)
+            twice.copy_(query.unflatten(1, (heads, shared)).transpose(1, 2))
+            outputs, totals = self._attention.unmasked(
+                twice.flatten(0, 2), cached[0], cached[1], spans[shared], scale
+            )
+            own_share = totals.unflatten(0, (2, -1)).diff(dim=0)[0].sigmoid_()
+            on_prompt, on_own = outputs.float().chunk(2)
+            output = on_prompt.lerp_(on_own, own_share[:, :, None]).unflatten(0, (rows, shared))
+            merged = output.transpose(1, 2).to(query.dtype, memory_format=torch.contiguous_format)
+            return merged.flatten(1, 2)
+
+        return attend
+
+    def _lay_out(self, entries: Sequence[CacheEntry]) -> None:
+        """Close the gaps, take in new prompts, and give every row room, a layer at a time."""
+        sources, end = [], 0  # where each token was. New places are filled from the first.
+        for entry in entries:
+            old = entry.prompt_start + np.arange(entry.prompt_length)
+            sources.append(np.zeros_like(old) if entry.prompt else old)
+            entry.prompt_start, end = end, end + entry.prompt_length
+        for entry in entries:
+            entry.room = min(entry.length + RESERVED_STEPS, entry.most)
+            steps = np.arange(entry.room)
+            sources.append(((entry.starts[:, None] + steps) * (steps < entry.length)).ravel())
+            entry.starts = end + entry.room * np.arange(len(entry.starts))
+            end += len(sources[-1])
+
+        order = to_device(np.concatenate(sources), self._attention.device)
+        new = [entry for entry in entries if entry.prompt]
+        if len(new) == len(entries):  # the model may be another by now
+            self.clear()
+        for layer in list(self._layers or new[0].prompt):
+            if layer not in self._layers:
+                key = new[0].prompt[layer][0]
+                cached = key.new_empty((2, end, *key.shape[1:]), dtype=self._attention.dtype)
+            else:
+                cached = self._layers[layer].index_select(1, order)
+            for entry in new:
+                own = cached[:, entry.prompt_start :][:, : entry.prompt_length]
+                own[0], own[1] = entry.prompt.pop(layer)
+            self._layers[layer] = cached
+
+
+def _spans(entries: Sequence[CacheEntry], queries: int, device: torch.device) -> Spans:
+    """Return the sequences of all prompts and then of all rows, with this many queries a row."""
+    rows = np.array([len(entry.starts) for entry in entries])
+    starts = [[entry.prompt_start for entry in entries], *(entry.starts for entry in entries)]
+    lengths = np.repeat([entry.length for entry in entries], rows)
+    return Spans(
+        queries * np.concatenate((rows, np.ones_like(lengths))),
+        np.concatenate(starts),
+        np.concatenate(([entry.prompt_length for entry in entries], lengths)),
+        device,
+    )
