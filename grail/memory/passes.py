@@ -15,6 +15,7 @@ from grail.rl.optimizer import PIECE
 
 _FP32 = 4
 _BF16 = 2
+_REFINED_ROWS = 9  # of the head, which a CPU scores again for each token
 _SCRATCH_BYTES = 3_000_000  # a CPU upcasts and draws in pieces that stay in its cache
 
 
@@ -96,13 +97,13 @@ def _forward(shape: Shape, device: DeviceConfig, tokens: int, key_tokens: int) -
 
 def _logits(shape: Shape, device: DeviceConfig, rows: int) -> int:
     """Return what one chunk of the head takes."""
-    rows, size = min(rows, chunk_rows(device.torch_device)), _FP32
+    rows, size = min(rows, chunk_rows(device.torch_device)), device.torch_dtype.itemsize
+    logits = rows * shape.vocabulary
     if device.device != "cpu":
-        return rows * size * shape.vocabulary
-    if (own := device.torch_dtype.itemsize) != _FP32:
-        size = own + _FP32 * emulates_bfloat16(device.torch_device)
-    refined = rows * 20 * _FP32 * shape.hidden
-    return rows * size * shape.vocabulary + max(refined, _SCRATCH_BYTES)
+        return _FP32 * logits
+    is_emulated = size != _FP32 and emulates_bfloat16(device.torch_device)
+    refined = rows * _REFINED_ROWS * (_BF16 + 2 * _FP32) * shape.hidden
+    return size * logits + max(_FP32 * logits * is_emulated, refined, _SCRATCH_BYTES)
 
 
 def _backward(

@@ -1,9 +1,11 @@
 """The plan against the allocator's own record of real work."""
 
+import shutil
+
 import pytest
 from safetensors.torch import load_file, save_file
 
-from grail.bench.memory import ROLES, Rehearsal, measure_memory
+from grail.bench.memory import LEARNERS, ROLES, Rehearsal, measure_memory
 from grail.memory.sizes import Work
 from grail.model.device import FreeMemory
 from grail.rl.config import TrainConfig
@@ -29,10 +31,6 @@ def models(tmp_path_factory):
     for name, shape in MODELS.items():
         folder = folders[name] = tmp_path_factory.mktemp(name)
         write_tiny_model(folder, hidden_size=128, intermediate_size=384, **shape)
-        # As in a trained model, few tokens should contend for a draw.
-        weights = {n: t.clone() for n, t in load_file(folder / "model.safetensors").items()}
-        weights["model.norm.weight"] *= 3
-        save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     return folders
 
 
@@ -42,14 +40,24 @@ def pair():
         yield workers
 
 
+def confident(source, folder):
+    """As in a trained model, few tokens contend for a draw. A CPU holds the noise of those."""
+    path = shutil.copytree(source, folder) / "model.safetensors"
+    weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    weights["model.norm.weight"] *= 8
+    save_file(weights, path, metadata={"format": "pt"})
+    return folder
+
+
 def assert_close(figures):
     assert figures["planned_bytes"] == pytest.approx(figures["peak_bytes"], rel=0.15)
 
 
 @pytest.mark.parametrize("role", ROLES)
 @pytest.mark.parametrize(("model", "device"), [("deep", CPU_BF16), ("tied", CPU)])
-def test_each_role_peaks_where_it_planned(models, model, device, role):
-    assert_close(measure_memory(models[model], device, (role,), **SIZES)[role])
+def test_each_role_peaks_where_it_planned(models, tmp_path, model, device, role):
+    folder = models[model] if role in LEARNERS else confident(models[model], tmp_path / "model")
+    assert_close(measure_memory(folder, device, (role,), **SIZES)[role])
 
 
 @pytest.mark.serial
