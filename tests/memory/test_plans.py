@@ -90,7 +90,7 @@ def test_a_config_that_makes_no_model_is_an_error():
         (8, 84, {"dist_strategy": "ddp"}, "GRAIL_DIST_STRATEGY=fsdp2"),
         (8, 84, {"dist_strategy": "pulse_diloco"}, "GRAIL_TRAINER_CPU_OFFLOAD=true"),
         (8, 84, {"trainer_activation_checkpointing": False}, "CHECKPOINTING=true"),
-        (1, 40, {}, "GRAIL_TRAINER_MICRO_BATCH_TOKENS=4096 and GRAIL_TRAINER_CPU_OFFLOAD=true"),
+        (1, 40, {}, "GRAIL_TRAINER_MICRO_BATCH_TOKENS=2048 and GRAIL_TRAINER_CPU_OFFLOAD=true"),
     ],
 )
 def test_each_remedy_of_a_refusal_passes(machine, large, gpus, free, settings, named):
