@@ -2,9 +2,11 @@ PYTHON ?= python3
 EXTRAS ?= dev
 SGLANG ?= .venv/sglang
 BIN := .venv/bin
+GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+GPU_REPORT ?= gpu-report.json
 INSTALLED := .venv/.installed-$(EXTRAS)
 
-.PHONY: demo test test-engines lint venv constraints
+.PHONY: demo test test-engines test-gpu lint venv constraints
 
 demo: $(INSTALLED)  ## The whole subnet on this machine. Pass flags with ARGS="--seed 2".
 	$(BIN)/grail localnet $(ARGS)
@@ -14,6 +16,12 @@ test: lint  ## ALL=1 adds the slow tests.
 
 test-engines: $(INSTALLED) $(SGLANG)/cpu-python  ## The engine contract, on a real SGLang server.
 	GRAIL_TEST_SGLANG=$(abspath $(SGLANG))/cpu-python $(BIN)/pytest -m engines
+
+# It installs nothing, so that it runs on a rented host without a network.
+test-gpu:  ## The tests that need a GPU, then its benchmarks, into GPU_REPORT.
+	$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs a CUDA device")'
+	$(GPU_PYTHON) -m pytest -n 8 -m "gpu and not slow" --ignore tests/network --ignore tests/node
+	$(GPU_PYTHON) -m tools.gpu_report $(GPU_REPORT)
 
 $(SGLANG)/cpu-python: tools/sglang_cpu/install tools/sglang_cpu/requirements.txt
 	PYTHON=$(PYTHON) tools/sglang_cpu/install $(SGLANG)

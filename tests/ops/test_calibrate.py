@@ -45,6 +45,7 @@ def test_it_separates_drift_from_cheats_and_proposes_valid_tolerances(tiny, tmp_
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_a_real_models_drift_on_a_gpu_is_within_the_defaults(smol, tmp_path):
     flags = ["--device", "cuda", "--no-cheats", "--json"]
     result = grail("calibrate", "--model", smol, *flags, cwd=tmp_path, timeout=900)
