@@ -3,7 +3,9 @@
 Settings are read long before a model is needed, so torch is imported only on use.
 """
 
+import ctypes
 import logging
+import os
 import time
 from collections.abc import Iterable
 from functools import cache
@@ -15,6 +17,8 @@ from grail.protocol.errors import ConfigError
 if TYPE_CHECKING:
     import numpy as np
     import torch
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +58,18 @@ class DeviceConfig(Config):
         require_devices([self.device])
         if self.threads:  # busy cores punish oversubscription
             torch.set_num_threads(self.threads)
+        if self.device == "cpu":
+            _reuse_freed_tensors()
         log.info("computing on %s in %s", self.device, str(self.torch_dtype).removeprefix("torch."))
         return self.on(self.device)
+
+
+def _reuse_freed_tensors() -> None:
+    """Have glibc keep some freed memory. Faulting it in again is a seventh of a pass's time."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt and "MALLOC_TRIM_THRESHOLD_" not in os.environ:
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 
 
 def require_devices(names: Iterable[str]) -> None:

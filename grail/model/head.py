@@ -10,18 +10,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from grail.model.upcasting import product
-from grail.protocol.draw import gumbel, noise_keys, row_states, token_states
+from grail.protocol.draw import gumbel, gumbel_bound, noise_keys, row_states, token_states
 from grail.protocol.episode import Noise
 from grail.protocol.errors import OutageError
 
 if TYPE_CHECKING:
     from grail.model.head_kernel import RowScores
 
-_BLOCK = 128  # tokens that share one upper bound on their noised score
+_BLOCK = 128  # the largest logits are found by the maxima of blocks of this many
 _CACHED_LOGITS = 200_000
 _NOISE_RANGE = 26.1
 _REFINED = 8  # top logits that are exact in a softmax
@@ -192,33 +193,24 @@ class HeadOutput:
 
     def _contenders(self, draws: Draws) -> tuple[Tensor, Tensor]:
         """Return every (row, token) that rounding could have cost the draw."""
-        temperature, noise = draws.temperature, draws.noise
-        blocks = self._blocks
-        by_row = row_states(draws.seeds, draws.positions)
-        by_token = token_states(blocks.shape[1] * _BLOCK, blocks.device).view(-1, _BLOCK)
-
-        def rounded_scores(rows: Tensor, block: Tensor) -> Tensor:
-            keys = noise_keys(by_row[rows, None], by_token[block], noise)
-            return blocks[rows, block].double() / temperature + gumbel(keys, noise)
-
-        # A block's best logit plus its best noise bounds it, for one logarithm a block.
-        tops = self._block_maxima.double() / temperature
+        temperature, noise, vocabulary = draws.temperature, draws.noise, len(self._head)
+        tops = self._block_maxima.amax(dim=1).float() / temperature
         if not tops.isfinite().all():
             raise broken_model()
-        best_keys = [
-            noise_keys(part[:, None, None], by_token, noise).amax(dim=2)
-            for part in by_row.split(self._step)
-        ]
-        bounds = tops + gumbel(torch.cat(best_keys), noise)
         # Two bf16 logits near the top can be misordered by 2^-7 of their size.
-        slack = (tops.amax(dim=1).abs() + _NOISE_RANGE) / 128
-
-        floor = rounded_scores(self._rows, bounds.argmax(dim=1)).amax(dim=1) - slack
-        rows, block = (bounds >= floor[:, None]).nonzero(as_tuple=True)
-        scores = rounded_scores(rows, block)
-        floor = self._per_row(scores.amax(dim=1), rows, "amax") - slack
-        index, offset = (scores >= floor[rows, None]).nonzero(as_tuple=True)
-        return rows[index], block[index] * _BLOCK + offset
+        slack = (tops.abs() + _NOISE_RANGE) / 128
+        by_row = row_states(draws.seeds, draws.positions)[:, None]
+        by_token, found = token_states(vocabulary, tops.device), []
+        for part in runs_of(self._step, len(tops)):
+            logits, keys = self.logits[part], noise_keys(by_row[part], by_token, noise)
+            bounds = gumbel_bound(keys).add_(logits, alpha=1 / temperature).numpy()
+            # The draw's score is at least that of the token with the highest bound.
+            likely = torch.from_numpy(bounds.argmax(axis=1))
+            floor = _chosen(logits, likely).float() / temperature - slack[part]
+            floor += gumbel(_chosen(keys, likely), noise)
+            found.append(np.flatnonzero(bounds >= floor.numpy()[:, None]) + part.start * vocabulary)
+        places = torch.from_numpy(np.concatenate(found))
+        return places // vocabulary, places % vocabulary
 
     def _per_row(self, values: Tensor, rows: Tensor, reduce: str) -> Tensor:
         result = values.new_empty(len(self._rows))

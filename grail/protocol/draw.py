@@ -4,6 +4,7 @@ The hash is MurmurHash3_x86_32 of LE64(seed) + LE32(position) + LE32(j), which S
 compute natively. Hashes are held as int32 bit patterns, since torch has little uint32 arithmetic.
 """
 
+import math
 from functools import lru_cache
 
 import torch
@@ -64,6 +65,12 @@ def gumbel(keys: Tensor, noise: Noise) -> Tensor:
     else:
         log_u = ((rank + 0.5) / _TWO_32).log_()
     return log_u.neg_().log_().neg_()
+
+
+def gumbel_bound(keys: Tensor) -> Tensor:
+    """Return an fp32 upper bound on either noise, for one logarithm: -log(u) >= 1 - u."""
+    tails = (keys ^ ~_SIGN_BIT).view(torch.uint32).float()
+    return torch.sub(math.log(_TWO_32) + 1e-4, tails.log_())
 
 
 def token_noise(seeds: Tensor, positions: Tensor, vocabulary: int, noise: Noise) -> Tensor:

@@ -5,7 +5,14 @@ import struct
 import pytest
 import torch
 
-from grail.protocol.draw import gumbel, noise_keys, row_states, token_noise, token_states
+from grail.protocol.draw import (
+    gumbel,
+    gumbel_bound,
+    noise_keys,
+    row_states,
+    token_noise,
+    token_states,
+)
 
 
 def murmur3(data):
@@ -66,3 +73,13 @@ def test_the_draw_samples_the_softmax():
     counts = (probabilities.log() + noise).argmax(dim=1).bincount()
     for count, p in zip(counts.tolist(), probabilities.tolist(), strict=True):
         assert abs(count - draws * p) < 4 * math.sqrt(draws * p * (1 - p))
+
+
+@pytest.mark.parametrize("noise", ["sglang", "vllm"])
+def test_the_bound_is_above_all_noise_and_close_to_the_large(noise):
+    torch.manual_seed(0)
+    ends = torch.arange(1000)
+    keys = torch.cat((torch.randint(-(2**31), 2**31, (10**5,)), ends - 2**31, 2**31 - 1 - ends))
+    exact, bound = gumbel(keys.int(), noise), gumbel_bound(keys.int())
+    assert (bound >= exact).all()
+    assert (bound - exact)[(exact > 3) & (exact < 18)].max() < 0.03
