@@ -152,6 +152,10 @@ class SGLang:
         else:
             flags["device"] = "cpu"
         arguments = ["-m", "sglang.launch_server", *(f"--{k}={v}" for k, v in flags.items())]
+        # Logits in bf16 use up to a quarter of the mean margin. On a CPU the flag would convert
+        # the whole head for each token.
+        if options.gpus:
+            arguments.append("--enable-fp32-lm-head")
         return arguments, {"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"}
 
     async def require_ready(self) -> None:

@@ -53,13 +53,13 @@ def probe(
         cause = f"they have {other}'s noise. Pass --engine {other}"
     elif repeated <= len(_SEEDS) / 2:
         cause = (
-            "the server ignores seeds, as old releases of SGLang and speculative decoding do. "
-            "Upgrade it, or start it with --enable-deterministic-inference"
+            "the server ignores seeds, as speculative decoding and old releases of SGLang do. "
+            "Turn speculative decoding off, and use SGLang 1.0 or newer"
         )
     else:
         cause = (
-            "the server follows seeds, but runs another tokenizer or other weights, or seeds in "
-            "an old way. Start a current release on the checkpoint, unquantised, and let no "
-            "other client send it greedy or top-k requests"
+            "the server follows seeds, but runs another tokenizer or other weights, speculates, or "
+            "seeds in an old way. Turn speculative decoding off, start a current release on the "
+            "checkpoint, unquantised, and let no other client send it greedy or top-k requests"
         )
     raise EngineError(f"{missed:.0%} of the engine's tokens are not the seeded draw: {cause}")

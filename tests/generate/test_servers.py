@@ -206,6 +206,7 @@ def test_a_launched_server_takes_new_weights_and_is_rebuilt_for_a_new_model(
     for part in (*expected[kind], "DEVICES': '3,5'", "--disable-piecewise-cuda-graph"):
         assert part in log
     assert "very-secret" not in log
+    assert ("--enable-fp32-lm-head" in log) == (kind == "sglang")
 
 
 def test_a_server_that_cannot_start_says_why(tiny, tmp_path, stack):

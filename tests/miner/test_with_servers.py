@@ -39,7 +39,11 @@ def test_its_rollouts_are_accepted_across_weight_changes(net, tiny, kind):
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [("seeds", "ignores seeds"), ("noise", "--engine vllm"), ("model", "another tokenizer")],
+    [
+        ("seeds", "ignores seeds.*Turn speculative decoding off"),
+        ("noise", "--engine vllm"),
+        ("model", "another tokenizer.*Turn speculative decoding off"),
+    ],
 )
 def test_the_probe_names_the_cause_and_the_miner_exits(net, tiny, tmp_path, fault, message):
     with closing(EngineServer("sglang", tiny)) as server, closing(attached(server)) as engine:
