@@ -1,28 +1,30 @@
 # Targets: `base` for a validator or trainer, and `miner`, which adds SGLang.
 #   docker build -f docker/Dockerfile --target miner -t grail-miner .
-# The toolkit is there because SGLang and Triton compile kernels as they run.
-ARG CUDA_IMAGE=nvidia/cuda:13.0.1-devel-ubuntu24.04
+# SGLang compiles kernels as it runs, with this image's nvcc: keep it at the CUDA of SGLang's build.
+ARG CUDA_IMAGE=nvidia/cuda:13.4.3-devel-ubuntu24.04
 
 FROM ${CUDA_IMAGE} AS libraries
+# Triton builds the head's launcher as it runs, with gcc and Python's headers.
 # Ubuntu keeps only a package's newest version, so a pin would soon fail.
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install -y --no-install-recommends \
-        bubblewrap ca-certificates curl libnuma1 libseccomp2 python3-dev python3-venv \
+        bubblewrap build-essential ca-certificates curl libnuma1 libseccomp2 \
+        python3-dev python3-venv \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/grail
 ENV PATH=/opt/grail/bin:$PATH
 COPY constraints.txt /opt/constraints.txt
 RUN pip install --no-cache-dir --constraint /opt/constraints.txt torch
 
-# No wheel for this torch could be verified, so it is compiled. That takes hours, once: the stage
-# depends on torch's pin alone. With FLASH_ATTN=none, torch's own FlashAttention 2 is used.
+# torch has FlashAttention 2. FLASH_ATTN=2.8.3 adds its own package, which has no wheel for this
+# torch. Compiling it takes hours, once: the stage depends on torch's pin alone.
 FROM ${CUDA_IMAGE} AS pins
 COPY constraints.txt /constraints.txt
 RUN grep '^torch==' /constraints.txt > /torch.txt
 
 FROM ${CUDA_IMAGE} AS flash-attn
-ARG FLASH_ATTN=2.8.3
+ARG FLASH_ATTN=none
 ARG MAX_JOBS=4
 ENV FLASH_ATTENTION_FORCE_BUILD=TRUE
 COPY --from=pins /torch.txt /torch.txt
@@ -44,14 +46,18 @@ RUN find /wheels -name '*.whl' -exec pip install --no-cache-dir {} + \
     && rm -r /source /wheels \
     && install -d -m 1777 /state && install -d /wallets/wallet/hotkeys
 # Any user id may run it, so that it can be the one that owns the hotkey's file.
-ENV HOME=/state USER=grail GRAIL_CACHE_DIR=/state/cache HF_HUB_DISABLE_TELEMETRY=1
+ENV HOME=/state USER=grail GRAIL_CACHE_DIR=/state/cache TRITON_CACHE_DIR=/state/triton \
+    HF_HUB_DISABLE_TELEMETRY=1
 USER 1000:1000
 WORKDIR /state
 ENTRYPOINT ["grail"]
 
 FROM base AS miner
 ARG SGLANG=1.0.1
+# PyTorch's index of its cu134 wheels. Without it, pip takes a torch that is built for CUDA 13.2.
+ARG TORCH_INDEX=
 USER 0:0
-RUN python3 -m venv /opt/sglang && /opt/sglang/bin/pip install --no-cache-dir "sglang==$SGLANG"
+RUN python3 -m venv /opt/sglang \
+    && PIP_EXTRA_INDEX_URL="$TORCH_INDEX" /opt/sglang/bin/pip install --no-cache-dir "sglang==$SGLANG"
 ENV GRAIL_PIPELINE_PYTHON=/opt/sglang/bin/python
 USER 1000:1000

@@ -72,6 +72,24 @@ def test_the_dockerfile_passes_its_linter():
     subprocess.run([program("hadolint"), DOCKER / "Dockerfile"], check=True)
 
 
+def test_an_image_can_build_triton_kernels_as_it_runs_and_compiles_no_flash_attn():
+    text = (DOCKER / "Dockerfile").read_text().replace("\\\n", "")
+    stages = dict(re.findall(r"(?ms)^FROM \S+ AS (\S+)$(.*?)(?=^FROM |\Z)", text))
+    assert "FROM libraries AS base" in text and "FROM base AS miner" in text
+    assert {"build-essential", "python3-dev"} <= set(stages["libraries"].split())
+    writable = re.search(r"install -d -m 1777 (\S+)", stages["base"])[1]
+    assert f"TRITON_CACHE_DIR={writable}/" in stages["base"]
+    assert "ARG FLASH_ATTN=none" in stages["flash-attn"]
+    assert "FLASH_ATTN" not in (ROOT / ".github" / "workflows" / "release.yml").read_text()
+
+
+def test_the_docs_name_the_images_cuda_and_the_miners_build_takes_its_torch(tmp_path):
+    cuda = re.search(r"nvidia/cuda:(\d+\.\d+)", (DOCKER / "Dockerfile").read_text())[1]
+    assert f"The images are on CUDA {cuda}," in (ROOT / "docs" / "operations.md").read_text()
+    build = resolved(tmp_path, "miner", TORCH_INDEX="wheels")["miner"]["build"]
+    assert build["args"] == {"TORCH_INDEX": "wheels"}
+
+
 def test_every_variable_that_is_named_is_a_setting():
     files = [
         *DOCKER.rglob("*.*"),

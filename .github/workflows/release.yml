@@ -23,20 +23,20 @@ jobs:
 
   images:
     needs: wheel
-    # The images need some 60 GB of disk, and flash-attn many cores: name a large runner.
+    # The images need some 60 GB of disk: name a large runner.
     runs-on: ${{ vars.IMAGE_RUNNER || 'ubuntu-latest' }}
     permissions:
       contents: read
       packages: write
     env:
       REGISTRY: ${{ vars.IMAGE_REGISTRY }}
-      FLASH_ATTN: ${{ vars.IMAGE_RUNNER && '2.8.3' || 'none' }}
+      TORCH_INDEX: ${{ vars.TORCH_INDEX }}
     steps:
       - uses: actions/checkout@v4
       - name: Build
         run: |
           for target in base miner; do
-            docker build -f docker/Dockerfile --target "$target" --build-arg FLASH_ATTN -t "grail-$target" .
+            docker build -f docker/Dockerfile --target "$target" --build-arg TORCH_INDEX -t "grail-$target" .
           done
           docker run --rm grail-miner version
       - name: Push, if the repository names a registry
