@@ -61,9 +61,9 @@ class EngineConfig(Config):
         le=64,
     )
     pipeline_proof_gpu: _Gpus = setting(
-        (), "The GPUs that prove, under revision 1. By default, all the others"
+        (), "The GPUs that prove under revision 1, or train offline. By default, all the others"
     )
-    pipeline_share_gpu: bool = setting(False, "Allow a GPU to both generate and prove")
+    pipeline_share_gpu: bool = setting(False, "Allow a GPU to generate, and to prove or train too")
     pipeline_memory_fraction: float | None = setting(
         None, "Of a GPU, for a launched server. By default 0.88, or 0.5 if shared", gt=0, lt=1
     )

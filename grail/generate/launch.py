@@ -6,7 +6,7 @@ import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from subprocess import DEVNULL, TimeoutExpired
 
@@ -15,7 +15,7 @@ import torch
 from grail.generate.config import EngineConfig, EngineName
 from grail.generate.endpoint import Endpoint
 from grail.generate.engine import Engine, EngineError
-from grail.generate.layout import Footprint, Gpus, Layout, servers_of, split_layout
+from grail.generate.layout import Footprint, Gpus, Layout, run_of, servers_of, split_layout
 from grail.generate.server import ServerProcess
 from grail.generate.server_api import VLLM, Api, LaunchOptions, SGLang
 from grail.generate.server_engine import ServerEngine
@@ -70,6 +70,53 @@ class EnginePlan:
             )
         _require_flash_attention(self.device, self.layout.provers)
 
+    def beside(self, ranks: int | None = None, may_move: bool = True) -> "EnginePlan":
+        """Return the plan for a process that has models of its own, on a run of `ranks` GPUs.
+
+        Its `device` is the first of those. By default they are the ones that a miner proves on,
+        if they may move from GPU 0. Raises `ConfigError` if a server would share one, unasked.
+        """
+        config, split = self.config, self.layout
+        if not (split and self.own_gpus):
+            self.require_provable(may_share=True)
+            return self
+        visible, index = torch.cuda.device_count(), self.device.torch_device.index
+        if index is not None:
+            own = range(index, index + (ranks or 1))
+        else:
+            is_named = config.pipeline_engine_gpu or config.pipeline_proof_gpu
+            own = run_of(split.provers if may_move and (is_named or not ranks) else (0,), ranks)
+        if own.stop > visible:
+            raise ConfigError(
+                f"{len(own)} ranks need a GPU each, from cuda:{own.start} of the {visible} "
+                "visible: lower GRAIL_DIST_NPROC, or name their first GPU with --device"
+            )
+        # One device by name leaves us no other GPU to take, and SGLang refuses to span GPUs of
+        # which some are fuller than others.
+        is_crowded = not config.pipeline_engine_gpu and (index is not None or len(own) == visible)
+        generating = tuple(own) if is_crowded else config.pipeline_engine_gpu
+        size = config.pipeline_engine_tp or (1 if is_crowded else None)
+        layout = split_layout(visible, generating, size, own)
+        if layout.shared and not config.pipeline_share_gpu:
+            apart = (
+                "give the server its own in GRAIL_PIPELINE_ENGINE_GPU, and leave them out of "
+                "--device and GRAIL_DIST_NPROC; or "
+            )
+            raise ConfigError(
+                f"GPU {min(layout.shared)} would hold both {self.name} and our own models: "
+                f"{apart if visible > 1 else ''}pass --engine torch, which needs no server; or "
+                "let the server take half of its memory with GRAIL_PIPELINE_SHARE_GPU=true"
+            )
+        _require_flash_attention(self.device, own)
+        return replace(self, device=self.device.on(f"cuda:{own.start}"), layout=layout)
+
+    @property
+    def own_gpus(self) -> int | None:
+        """How many GPUs the servers that we launch leave to our models. None without those."""
+        if self.name == "torch" or not (self.layout and self.layout.servers):
+            return None
+        return len(self.layout.provers)
+
     def without_proofs(self, model: Footprint, reserved: Gpus = ()) -> Layout:
         """Lay the GPUs out as the smallest servers that hold a model.
 
@@ -95,6 +142,7 @@ class EnginePlan:
             model = LanguageModel(self.device.on(device).activate())
             return TorchEngine(model, config.miner_batch_groups)
         allow_many_sockets()
+        log_folder.mkdir(parents=True, exist_ok=True)
         kind, key = _APIS[self.name], config.pipeline_admin_key
         attached = [
             (kind(Endpoint(url, key.get_secret_value() if key else None)), None)
@@ -129,7 +177,6 @@ def open_engine(config: EngineConfig, device: DeviceConfig, log_folder: Path) ->
     """Open an engine that has no proof workers beside it, and close it when the block ends."""
     plan = EnginePlan.of(config, device)
     plan.require_provable(may_share=True)  # the caller may score on the other GPUs
-    log_folder.mkdir(parents=True, exist_ok=True)
     with closing(plan.open(log_folder)) as engine:
         yield engine
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 from grail.generate.engine import EngineError
@@ -91,6 +92,13 @@ def is_divisible(config: Mapping[str, Any], parts: int) -> bool:
 def servers_of(gpus: Sequence[int], size: int) -> tuple[Gpus, ...]:
     """Cut GPUs into servers of one size. Those that are over are left out."""
     return tuple(tuple(gpus[n : n + size]) for n in range(0, len(gpus) - size + 1, size))
+
+
+def run_of(gpus: Collection[int], length: int | None) -> range:
+    """Return consecutive GPUs from the lowest of these: `length`, or else as far as they go."""
+    first = min(gpus)
+    end = first + length if length else next(gpu for gpu in count(first) if gpu not in gpus)
+    return range(first, end)
 
 
 def split_layout(

@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import count, cycle, islice
@@ -18,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from grail.envs.task import Task
 from grail.generate.config import EngineConfig
 from grail.generate.engine import Engine, SamplingParams
-from grail.generate.launch import open_engine
+from grail.generate.launch import EnginePlan
 from grail.generate.rollouts import GroupRequest, claim_rewards, generate_tokens
 from grail.generate.torch_engine import TorchEngine
 from grail.miner.prover import prove, with_evidence
@@ -270,10 +271,11 @@ def calibrate(
             f"proof {config.proof}'s tolerances are fixed, so there is nothing to calibrate"
         )
     run = Run.of(config.model_copy(update={"train_model_mode": "hf"}))
-    bf16 = device.model_copy(update={"dtype": "bfloat16"}).activate()
+    plan = EnginePlan.of(engine, device).beside()
+    bf16 = plan.device.model_copy(update={"dtype": "bfloat16"}).activate()
     folder = resolve_model(str(run.origin))
     task, results = run.task(folder), []
-    with open_engine(engine, device, log_folder) as opened:
+    with closing(plan.open(log_folder)) as opened:
         server = None if isinstance(opened, TorchEngine) else opened
         served = [Scenario(_BF16, verifier, 0, server=server) for verifier in (_BF16, _FP32)]
         honest = list(served if server else _HONEST)

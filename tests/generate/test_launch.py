@@ -1,12 +1,17 @@
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
+from typer.testing import CliRunner
 
+from grail.cli.app import app
 from grail.generate.config import EngineConfig
 from grail.generate.launch import EnginePlan
 from grail.generate.layout import Footprint, Layout
+from grail.generate.server import ServerProcess
 from grail.model.device import DeviceConfig
+from grail.ops.calibration import Numerics
 from grail.protocol.errors import ConfigError
 
 
@@ -116,6 +121,92 @@ def test_without_proofs_the_servers_are_the_smallest_that_hold_the_model(
     plan, gpus, settings, model, servers
 ):
     assert plan(gpus, **settings).without_proofs(model) == Layout(tuple(servers), ())
+
+
+@pytest.mark.parametrize(
+    ("gpus", "settings", "ranks", "servers", "own"),
+    [
+        (8, {}, None, [(0, 1, 2, 3)], (4, 5, 6, 7)),
+        (2, {}, None, [(0,)], (1,)),
+        (2, {}, 1, [(1,)], (0,)),
+        (8, {}, 2, PAIRS[1:], (0, 1)),
+        (8, {"engine_gpu": "4,5,6,7"}, 4, [(4, 5, 6, 7)], (0, 1, 2, 3)),
+        (8, {"engine_gpu": "0,1"}, None, [(0, 1)], (2, 3, 4, 5, 6, 7)),
+        (4, {"engine_gpu": "2"}, None, [(2,)], (0, 1)),
+        (8, {"proof_gpu": "6,7"}, None, PAIRS[:3], (6, 7)),
+        (4, {"engine_gpu": "0", "device": "cuda:2"}, 2, [(0,)], (2, 3)),
+        (1, {"share_gpu": True}, None, ONES[:1], (0,)),
+        (2, {"share_gpu": True}, 2, ONES[:2], (0, 1)),
+        (4, {"share_gpu": True, "device": "cuda:2"}, None, [(2,)], (2,)),
+    ],
+)
+def test_a_launched_server_leaves_our_own_models_their_gpus(
+    plan, gpus, settings, ranks, servers, own
+):
+    placed = plan(gpus, **settings).beside(ranks)
+    assert placed.layout == Layout(tuple(servers), own)
+    assert (placed.device.device, placed.own_gpus) == (f"cuda:{own[0]}", len(own))
+
+
+@pytest.mark.parametrize("settings", [{"backend": "torch"}, {"url": "http://127.0.0.1:1"}])
+def test_without_a_launched_server_our_models_stay_where_they_are(plan, settings):
+    placed = plan(1, **settings).beside()
+    assert (placed.device.device, placed.own_gpus) == ("cuda", None)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "settings", "arguments", "message"),
+    [
+        (1, {}, (), "GPU 0 would hold both sglang and our own models: pass --engine torch.*SHARE"),
+        (8, {}, (8,), "GPU 0 would hold both.*GRAIL_PIPELINE_ENGINE_GPU.*GRAIL_DIST_NPROC"),
+        (4, {"device": "cuda:2"}, (), "GPU 2 would hold both"),
+        (4, {"engine_gpu": "1"}, (2,), "GPU 1 would hold both"),
+        (4, {"engine_gpu": "0,1"}, (2, False), "GPU 0 would hold both"),
+        (4, {"engine_gpu": "0,1"}, (3,), "3 ranks need a GPU each, from cuda:2 of the 4"),
+        (2, {"dtype": "float32"}, (), "FlashAttention 2"),
+    ],
+)
+def test_too_few_gpus_for_a_server_and_our_models_are_named(
+    plan, gpus, settings, arguments, message
+):
+    with pytest.raises(ConfigError, match=message):
+        plan(gpus, **settings).beside(*arguments)
+
+
+class Placed(Exception):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("command", "variables", "ours", "servers"),
+    [
+        ("calibrate", {"GRAIL_PIPELINE_ENGINE_GPU": "0"}, ("cuda:1",), "0"),
+        ("calibrate", {}, ("cuda:2",), "0,1"),
+        ("train --offline", {"GRAIL_DIST_NPROC": "2"}, ("cuda:0", 2), "2,3"),
+        ("train --offline", {"GRAIL_PIPELINE_ENGINE_GPU": "0,1,2"}, ("cuda:3", 1), "0,1,2"),
+        ("train --offline", {"LOCAL_WORLD_SIZE": "3"}, ("cuda:0", 3), "3"),
+    ],
+)
+def test_the_commands_keep_their_models_off_the_servers_gpus(
+    plan, tiny, tmp_path, monkeypatch, command, variables, ours, servers
+):
+    def stop(*place):
+        raise Placed(*place)
+
+    plan(4)
+    launched = Mock(wraps=ServerProcess)
+    monkeypatch.setattr("grail.generate.launch.ServerProcess", launched)
+    monkeypatch.setattr(Numerics, "load", lambda _, __, device: stop(device.device))
+    monkeypatch.setattr("grail.trainer.offline.open_workers", lambda d, n: stop(d.device, n))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.chdir(tmp_path)
+    for name, value in (variables | {"GRAIL_CACHE_DIR": str(tmp_path / "cache")}).items():
+        monkeypatch.setenv(name, value)
+    flags = [*command.split(), "--model", str(tiny), "--device", "cuda"]
+    result = CliRunner().invoke(app, flags, env={"GRAIL_GEN_MAX_TOKENS": "8"})
+    assert isinstance(result.exception, Placed), result.exception
+    assert result.exception.args == ours
+    assert [",".join(call.args[0].gpus) for call in launched.call_args_list] == [servers]
 
 
 def test_a_model_that_no_server_holds_is_named(plan):
