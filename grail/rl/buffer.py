@@ -26,9 +26,14 @@ class BufferedGroup:
     def key(self) -> tuple[int, str, int]:
         return self.window, self.hotkey, self.group.number
 
+    @property
+    def is_scored(self) -> bool:
+        """Whether it has logprobs. If not, only the weights that drew it can learn from it."""
+        return all(call.logprobs is not None for call in self.group.calls)
+
 
 def sampling_logprobs(call: Call) -> Floats:
-    """Return the logprobs that a call was sampled with, which it must have to be trained on."""
+    """Return the logprobs that a call was sampled with. Raises if it has none."""
     if call.logprobs is None:
         raise ValueError("the call has not been scored")
     return call.logprobs

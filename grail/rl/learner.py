@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import wraps
 from pathlib import Path
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 from safetensors import SafetensorError
@@ -42,7 +42,7 @@ class StepResult:
     """What an optimizer step did."""
 
     applied: bool  # a step with a non-finite gradient is discarded
-    metrics: dict[str, float]
+    metrics: dict[str, Any]  # numbers, and None for what it could not measure
 
 
 def _on_all_ranks(
@@ -88,6 +88,9 @@ class Learner:
     ) -> StepResult:
         """Take an optimizer step on these groups. `step` counts the steps before this one."""
         started, config, world = time.monotonic(), self._config, self._world
+        unscored = [entry for entry in groups if not entry.is_scored]
+        if any(entry.step != step for entry in unscored):
+            raise ValueError("a group that other weights drew must be scored")
         metrics, has_data = self.accumulate(groups, advantages, kl_coef)
         gradients = self.optimizer.gradients().values()
         square = float(sum(torch.linalg.vector_norm(g).double() ** 2 for g in gradients))
@@ -111,7 +114,8 @@ class Learner:
         metrics["seconds"] = seconds
         metrics["tokens_per_second"] = metrics["tokens"] / seconds
         metrics["mfu"] = 6 * self._parameters * fed / seconds / (world.size * self._peak_flops)
-        return StepResult(True, metrics)
+        unknown = dict.fromkeys(("mismatch", "mean_ratio") if unscored else ())
+        return StepResult(True, metrics | unknown)
 
     def accumulate(
         self, groups: Sequence[BufferedGroup], advantages: Advantages, kl_coef: float
@@ -220,16 +224,15 @@ class Learner:
     def _backward(self, micro_batch: MicroBatch, kl_coef: float) -> Tensor:
         """Add a micro-batch's gradient. Returns its loss, and the sums of `_MEANS`."""
         config, batch = self._config, micro_batch.batch
-        sampled, advantages, weights, episodes = (
+        scored = micro_batch.sampling_logprobs
+        sampled = None if scored is None else torch.from_numpy(scored).to(self._device)
+        advantages, weights, episodes = (
             torch.from_numpy(values).to(self._device)
-            for values in (
-                micro_batch.sampling_logprobs,
-                micro_batch.advantages,
-                micro_batch.weights,
-                micro_batch.episodes,
-            )
+            for values in (micro_batch.advantages, micro_batch.weights, micro_batch.episodes)
         )
         logprobs, entropy = self.model(batch, micro_batch.temperatures)
+        if sampled is None:
+            sampled = logprobs.detach()
         losses, clipped = LOSSES[config.trainer_objective].per_token(
             logprobs, sampled, advantages, episodes
         )

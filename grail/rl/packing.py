@@ -37,7 +37,7 @@ class MicroBatch:
     batch: PackedBatch
     temperatures: list[float]  # by call
     # By sampled token:
-    sampling_logprobs: Floats
+    sampling_logprobs: Floats | None  # None if they are the learner's own
     episodes: Indices  # counted from 0
     advantages: Floats
     weights: Floats
@@ -115,10 +115,13 @@ def _micro_batch(batch: PackedBatch, chunks: list[Chunk], weights: list[float]) 
     lengths = [episode.sampled_tokens for chunk in chunks for episode in chunk.episodes]
     episodes = np.repeat(np.arange(len(lengths)), lengths)
     advantages = [advantage for chunk in chunks for advantage in chunk.advantages]
+    sampled = None
+    if any(call.logprobs is not None for call in batch.calls):
+        sampled = np.concatenate([sampling_logprobs(c) for c in batch.calls], dtype=np.float32)
     return MicroBatch(
         batch,
         [chunk.temperature for chunk in chunks for _ in chunk.calls],
-        np.concatenate([sampling_logprobs(call) for call in batch.calls], dtype=np.float32),
+        sampled,
         episodes,
         np.array(advantages, np.float32)[episodes],
         np.array(weights, np.float32)[episodes],

@@ -157,6 +157,9 @@ class RunConfig(PolicyConfig, GraderConfig):
     trainer_eval_windows: int = setting(20, "Windows between evaluations. 0 is never", ge=0)
     trainer_eval_problems: int = setting(64, "Held-out problems in one", ge=1, le=100_000)
     trainer_eval_samples: int = setting(4, "Samples of each", ge=1, le=256)
+    trainer_score_rounds: bool = setting(
+        False, "Offline, score on-policy groups too, for `mismatch` and an export's `logprobs`"
+    )
     trainer_keep_checkpoints: int = setting(
         16, "The newest checkpoints that stay [fetchable](checkpoints.md#retention)", ge=4
     )

@@ -1,20 +1,23 @@
 """Training with a local engine, and no chain. A round stands in for a window."""
 
 import logging
+import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
+
+import torch
 
 from grail.envs.task import Task
 from grail.generate.config import EngineConfig
 from grail.generate.diagnosis import warn_if_unrewarded
 from grail.generate.engine import Engine
 from grail.generate.graded import GradedGroup, Rollout
-from grail.generate.launch import open_engine
+from grail.generate.launch import EnginePlan
 from grail.generate.rollouts import GroupRequest, generate_groups
 from grail.model.device import DeviceConfig
 from grail.model.files import resolve_model
@@ -69,11 +72,13 @@ def run_offline(
     for name in (MODEL_FOLDER, POLICY_FOLDER):
         if (folder / name).exists() and not (folder / EVENTS_FILE).exists():
             raise ConfigError(f"{folder} has a {name} that no run wrote: use another --dir")
+    started = int(os.environ.get("LOCAL_WORLD_SIZE", 0))  # by torchrun, on GPUs of its choice
+    plan = EnginePlan.of(engine, device).beside(started or config.dist_nproc, not started)
     with (
         exclusive(folder),
         open_events() as events,
-        open_engine(engine, device, log_folder) as opened,
-        open_workers(device, config.dist_nproc) as workers,
+        closing(plan.open(log_folder)) as opened,
+        open_workers(plan.device, plan.own_gpus or config.dist_nproc) as workers,
     ):
         trainer = Trainer(workers, config, limits, folder, events)
         OfflineLoop(run, trainer, opened, seed, folder).run()
@@ -92,14 +97,15 @@ def sample_groups(
 
 
 def to_buffer(
-    graded: GradedGroup, scores: Sequence[Scores], window: int, step: int
+    graded: GradedGroup, scores: Sequence[Scores] | None, window: int, step: int
 ) -> BufferedGroup:
-    """Add the rewards, and logprobs from our scoring pass. They never come from an engine."""
-    sampling, own = graded.task.policy.sampling, iter(scores)
+    """Add the rewards, and any logprobs from our scoring pass. They never come from an engine."""
+    sampling = graded.task.policy.sampling
+    own = (each.logprobs.numpy() for each in scores or ())
     episodes = tuple(
         replace(
             episode,
-            calls=tuple(replace(c, logprobs=next(own).logprobs.numpy()) for c in episode.calls),
+            calls=tuple(replace(c, logprobs=next(own, None)) for c in episode.calls),
             reward=grade.reward,
         )
         for episode, grade in zip(graded.group.episodes, graded.grades, strict=True)
@@ -117,6 +123,8 @@ def to_buffer(
 
 class OfflineLoop:
     """Feeds a trainer round after round of groups that an engine draws from its weights."""
+
+    _snapshot: Path  # the weights that the engine has, from the first round on
 
     def __init__(self, run: Run, trainer: Trainer, engine: Engine, seed: int, folder: Path) -> None:
         self._trainer, self._engine = trainer, engine
@@ -205,6 +213,11 @@ class OfflineLoop:
 
     def _finish(self, why: Stop) -> None:
         self._is_finished |= why.is_finished
+        progress = self._trainer.progress
+        if progress.window and not all(entry.is_scored for entry in progress.buffer.entries):
+            # A save holds only scored groups. The round's seed draws these again.
+            progress.buffer.entries.clear()
+            progress.window, progress.due = progress.window - 1, 0
         self._trainer.stop(why)
         model = self._write_snapshot()
         shutil.rmtree(self._folder / MODEL_FOLDER, ignore_errors=True)
@@ -221,8 +234,7 @@ class OfflineLoop:
         if self._sampled_at != self._trainer.synced_step:
             older, folder = list(self._snapshots.glob("*")), self._write_snapshot()
             self._engine.load(folder, self._task.policy.context_length)
-            self._sampler.load(folder)
-            self._sampled_at = self._trainer.synced_step
+            self._snapshot, self._sampled_at = folder, self._trainer.synced_step
             for old in older:
                 shutil.rmtree(old)
 
@@ -235,12 +247,28 @@ class OfflineLoop:
         trainer.events.emit("sampled", window=number, step=trainer.synced_step, reward=reward)
         return groups
 
+    @property
+    def _is_on_policy(self) -> bool:
+        """Whether one step uses up the next round, on the very weights that draw it."""
+        trainer, config = self._trainer, self._trainer.config
+        return (
+            config.trainer_steps_per_window == config.trainer_max_uses == 1
+            and not (config.is_diloco or trainer.progress.buffer.entries)
+            # In fp32 the learner computes with its masters, and the engine has their rounding.
+            and trainer.device.torch_dtype == torch.bfloat16
+        )
+
     def _keep(self, number: int, groups: Sequence[GradedGroup]) -> list[BufferedGroup]:
-        """Store a round's rollouts, and return its useful groups. Only those are scored."""
+        """Store a round's rollouts, and return its useful groups. Only those may be scored."""
         trainer, useful, kept = self._trainer, [], list[Rollout]()
+        skips_scoring = self._is_on_policy and not self._run.config.trainer_score_rounds
         for graded in groups:
             rollouts = graded.rollouts(window=number)
-            if is_useful(trainer.config.adv_estimator, graded.rewards):
+            has_use = is_useful(trainer.config.adv_estimator, graded.rewards)
+            if has_use and skips_scoring:
+                useful.append(to_buffer(graded, None, number, trainer.synced_step))
+            elif has_use:
+                self._sampler.load(self._snapshot)
                 scores = score_calls(self._sampler, graded.group.calls, self._task.policy.sampling)
                 useful.append(to_buffer(graded, scores, number, trainer.synced_step))
                 rollouts = [

@@ -142,6 +142,21 @@ def test_unchanged_weights_give_a_ratio_of_one_at_temperature_0_6(smol):
     assert metrics["mean_ratio"] == pytest.approx(1, abs=1e-3) and metrics["mismatch"] < 1e-3
 
 
+@pytest.mark.parametrize("objective", LOSSES)
+def test_groups_of_its_own_weights_need_no_logprobs(tiny, objective):
+    ours, batch = learner(tiny, trainer_objective=objective), batch_of(tiny, skew=0)
+    expected = {name: found.clone() for name, found in gradient(ours, batch).items()}
+    bare = [
+        buffered(replace(e, calls=(replace(e.call, logprobs=None),)) for e in each.group.episodes)
+        for each in batch
+    ]
+    torch.testing.assert_close(gradient(ours, bare), expected, atol=1e-4, rtol=1e-3)
+    metrics = ours.step(bare, ADVANTAGES, 0, 0).metrics
+    assert (metrics["mismatch"], metrics["mean_ratio"], metrics["clipped_share"]) == (None, None, 0)
+    with pytest.raises(ValueError, match="other weights drew must be scored"):
+        ours.step(bare, ADVANTAGES, 1, 0)
+
+
 def test_a_step_is_adamws_on_the_clipped_gradient(tiny):
     ours, plain, batch = learner(tiny, trainer_lr=1e-3), reference_model(tiny), batch_of(tiny)
     optimizer = torch.optim.AdamW(plain.parameters(), 1e-3, (0.9, 0.95), weight_decay=0.1)

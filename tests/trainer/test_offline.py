@@ -9,6 +9,7 @@ import sys
 import time
 from itertools import count
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -16,21 +17,26 @@ from typer.testing import CliRunner
 
 from grail.checkpoint.cache import CheckpointCache
 from grail.checkpoint.feed import CheckpointFeed
+from grail.checkpoint.weights import Weights
 from grail.cli.bench import app as bench
 from grail.cli.settings import Settings, load_settings
 from grail.envs.base import Grade
 from grail.envs.open_ended import OpenEnded
+from grail.model.scoring import score_calls
 from grail.network.local.network import connect_local
 from grail.network.wallet import Hotkey
 from grail.protocol.errors import ConfigError
 from grail.protocol.hashing import tagged_hash
+from grail.rl.distributed import WorkerGroup
 from grail.rl.limits import Limits
 from grail.rl.state import newest_save
+from grail.rl.trainer import Trainer
 from grail.telemetry.events import Events
+from grail.trainer.rounds import Rounds
 from tests.support.commands import GRAIL, grail
 from tests.support.engine_server import KEY, EngineServer
 from tests.support.envs import write_answering_model
-from tests.support.models import reference_model, write_tiny_model
+from tests.support.models import CPU, CPU_BF16, reference_model, write_tiny_model
 from tests.support.processes import survivors
 from tests.support.training import offline, write_custom_data
 
@@ -142,6 +148,54 @@ def test_under_rae_flat_groups_that_differ_from_each_other_keep_a_run_going(
     monkeypatch.setattr("grail.trainer.offline._FLAT_ROUNDS", 3)
     events = offline(tiny, tmp_path, Limits(6), adv_estimator="rae", trainer_groups_per_step=1)
     assert [event["reward"] for event in events.read("trained")] == [0, 1] * 3
+
+
+@pytest.mark.parametrize(
+    ("device", "settings", "is_scored"),
+    [
+        (CPU_BF16, {}, False),
+        (CPU_BF16, {"trainer_score_rounds": True}, True),
+        (CPU_BF16, {"trainer_steps_per_window": 2}, True),
+        (CPU_BF16, {"trainer_max_uses": 2}, True),
+        (CPU_BF16, {"dist_strategy": "diloco", "dist_diloco_inner_steps": 2}, True),
+        (CPU, {}, True),
+    ],
+)
+def test_a_round_is_scored_only_if_other_weights_may_learn_from_it(
+    tiny, tmp_path, monkeypatch, device, settings, is_scored
+):
+    monkeypatch.setattr("grail.trainer.offline.score_calls", passes := Mock(wraps=score_calls))
+    steps = offline(tiny, tmp_path, Limits(2), WorkerGroup(device), **settings).read("trained")
+    [first] = Rounds(tmp_path).read([1])
+    assert passes.called == any(rollout.logprobs for rollout in first.rollouts) == is_scored
+    assert [step["mismatch"] is not None for step in steps] == [is_scored] * 2
+    assert all(step["gradient_norm"] > 0 for step in steps)
+
+
+def test_groups_left_in_the_buffer_make_the_next_round_a_scored_one(tiny, tmp_path):
+    workers, saves = WorkerGroup(CPU_BF16), {"trainer_save_steps": 9}
+    offline(tiny, tmp_path, Limits(1), workers, trainer_max_uses=2, **saves)
+    steps = offline(tiny, tmp_path, Limits(3), workers, **saves).read("trained")
+    assert [step["mismatch"] is not None for step in steps] == [True, True, False]
+
+
+def test_a_stop_before_an_unscored_rounds_step_resumes_bit_for_bit(tiny, tmp_path, monkeypatch):
+    def run(name, limits):
+        return offline(tiny, tmp_path / name, limits, WorkerGroup(CPU_BF16), trainer_save_steps=9)
+
+    def add_and_stop(trainer, number, groups, add=Trainer.add_groups):
+        with trainer.limits.holding("add"):
+            add(trainer, number, groups)
+            if number == 2:
+                trainer.limits.request_stop("asked")
+
+    run("whole", Limits(3))
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "add_groups", add_and_stop)
+        assert run("ended", Limits()).read("stopped")[0]["step"] == 1
+    assert [step["window"] for step in run("ended", Limits(3)).read("trained")] == [1, 2, 3]
+    whole, ended = (Weights.open(tmp_path / name / "model").hash() for name in ("whole", "ended"))
+    assert whole == ended
 
 
 def test_a_run_has_the_id_that_the_first_release_gave_it(tmp_path):
