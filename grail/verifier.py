@@ -2,17 +2,22 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from grail.envs.base import Grade
 from grail.envs.task import Prompt, Task
+from grail.model.batch import Indices
+from grail.model.device import to_device
 from grail.model.language_model import LanguageModel
 from grail.model.scoring import Scores
 from grail.network.wallet import is_signed_by
 from grail.proof import Proof
+from grail.proof.base import Claim
 from grail.protocol.episode import Call, Episode, Group, Noise, Tokens
 from grail.protocol.errors import OutageError, ProtocolViolationError
 from grail.protocol.seeds import Assignment
@@ -27,6 +32,29 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
+class Examined:
+    """Chosen slots of a group, after the checks that need no forward pass."""
+
+    number: int
+    prompt: Prompt | None
+    findings: dict[int, Findings]  # by slot
+    # Of the slots that passed. No other reaches the model, so that no id or length can harm it.
+    claims: dict[int, Claim]
+
+
+@dataclass(frozen=True, eq=False)
+class Checked:
+    """What the model found of a claim. All but `scores` is small, and holds no tensor."""
+
+    findings: Findings
+    scores: Scores | None = None
+    tokens: int = 0
+    margin_sum: float = 0.0
+    strained_stop: bool = False
+    steered: int = 0
+
+
+@dataclass(frozen=True, eq=False)
 class Verification:
     """A slot's verdict, with the findings and the scores that it rests on."""
 
@@ -38,7 +66,11 @@ class Verification:
 
 @dataclass(frozen=True)
 class Verifier:
-    """Checks episodes on a loaded model. Without a task, prompts and rewards go unchecked."""
+    """Checks episodes on a loaded model. Without a task, prompts and rewards go unchecked.
+
+    `verify` is three steps: `examine`, `check` and `conclude`. Only the second uses the device, and
+    it takes the claims of any groups and miners at once.
+    """
 
     model: LanguageModel
     proof: Proof
@@ -59,63 +91,83 @@ class Verifier:
         may_grade: bool = True,
     ) -> list[Verification]:
         """Check these slots of a group in one scoring pass, and return a result for each."""
-        proof, number = self.proof, group.number
-        prompt, bindings, findings = self._examine(assignment, group, slots)
-        episodes = {slot: group.episodes[slot] for slot in slots}
+        examined = self.examine(assignment, group, slots, challenge)
+        claims = [*examined.claims.values()]
+        checked = dict(zip(claims, self.check(claims), strict=True))
+        return self.conclude(examined, checked, may_grade)
 
-        def sound() -> list[int]:
-            return [slot for slot in slots if not any(findings[slot].values())]
+    def examine(
+        self, assignment: Assignment, group: Group, slots: Sequence[int], challenge: bytes
+    ) -> Examined:
+        """Run the checks that need no forward pass: signature, ids, prompt, ending."""
+        number = group.number
+        prompt = self.task.assigned_prompt(assignment, number) if self.task else None
+        findings, claims = {}, {}
+        for slot in slots:
+            episode = group.episodes[slot]
+            binding = self.proof.binding(assignment, number, slot, episode)
+            findings[slot] = self._exact_checks(assignment.hotkey, binding, episode, prompt)
+            if not any(findings[slot].values()):
+                call = replace(episode.call, seed=assignment.episode_seed(number, slot))
+                call = call.with_prompt(prompt.tokens) if prompt else call
+                claims[slot] = Claim(episode, call, assignment, challenge, binding)
+        return Examined(number, prompt, findings, claims)
 
-        # Only what passed those reaches the model, so that no id or length can harm it.
-        calls = {
-            s: replace(episodes[s].call, seed=assignment.episode_seed(number, s)) for s in sound()
-        }
-        if prompt:
-            calls = {slot: call.with_prompt(prompt.tokens) for slot, call in calls.items()}
-        scored = self.score([*calls.values()], assignment.noise) if calls else []
-        scores = dict(zip(calls, scored, strict=True))
-        for slot, own in scores.items():
-            findings[slot] |= proof.check_evidence(
-                episodes[slot], own, assignment.randomness, challenge, bindings[slot]
-            )
+    def check_exact(
+        self, assignment: Assignment, group: Group, slots: Sequence[int]
+    ) -> dict[int, Findings]:
+        """Return just the findings of `examine`, by slot."""
+        return self.examine(assignment, group, slots, b"").findings
 
-        # Text that is rejected already may have been made to stall or break a grader.
-        may_grade = may_grade and proof.has_claims
-        grades = self._grade(prompt, {s: episodes[s] for s in sound()}) if may_grade else {}
-        is_corrected = bool(self.task and prompt and self.task.is_corrected(prompt.env))
-        for slot, grade in grades.items():
-            claimed = episodes[slot].reward
-            breach = check_reward(claimed, grade, proof.reward_tolerance)
-            if breach and is_corrected and claimed is not None and math.isfinite(claimed):
-                continue  # it may be the former grader's, of which we have no copy
-            findings[slot]["reward"] = breach
-        return [
-            self._conclude(number, slot, findings[slot], scores.get(slot), grades.get(slot))
-            for slot in slots
-        ]
+    def check(self, claims: Sequence[Claim]) -> list[Checked]:
+        """Run the checks on the model, in one scoring pass for each noise.
+
+        Each pass waits for the device once for its scores, and under revision 1 once for its
+        sketches. It holds the hidden states of all its claims.
+        """
+        proof, checked = self.proof, {}
+        for noise in dict.fromkeys(claim.assignment.noise for claim in claims):
+            own = [claim for claim in claims if claim.assignment.noise == noise]
+            scored = self.score([claim.call for claim in own], noise)
+            places = [proof.checked_places(*pair) for pair in zip(own, scored, strict=True)]
+            rows = _rows_on_cpu(scored[0].hidden_states, places)
+            for claim, scores, states in zip(own, scored, rows, strict=True):
+                checked[claim] = Checked(
+                    proof.check_evidence(claim, scores, states),
+                    scores,
+                    len(scores.logprobs),
+                    proof.margin_sum(scores),
+                    proof.is_strained_stop(scores),
+                    proof.steered_tokens(scores),
+                )
+        return [checked[claim] for claim in claims]
 
     def score(self, calls: Sequence[Call], noise: Noise) -> list[Scores]:
         """Run the scoring pass."""
         return self.proof.score(self.model, calls, noise)
 
-    def check_exact(
-        self, assignment: Assignment, group: Group, slots: Sequence[int]
-    ) -> dict[int, Findings]:
-        """Run by slot just the checks that need no forward pass: signature, ids, prompt, ending."""
-        return self._examine(assignment, group, slots)[2]
+    def conclude(
+        self, examined: Examined, checked: Mapping[Claim, Checked], may_grade: bool = True
+    ) -> list[Verification]:
+        """Grade a group's checked slots, and return the result of each examined one."""
+        proof, prompt, claims = self.proof, examined.prompt, examined.claims
+        found = {s: checked[claims[s]] if s in claims else Checked({}) for s in examined.findings}
+        findings = {slot: exact | found[slot].findings for slot, exact in examined.findings.items()}
 
-    def _examine(
-        self, assignment: Assignment, group: Group, slots: Sequence[int]
-    ) -> tuple[Prompt | None, dict[int, bytes], dict[int, Findings]]:
-        """Return the assigned prompt, and each slot's binding and exact findings."""
-        number, episodes = group.number, group.episodes
-        prompt = self.task.assigned_prompt(assignment, number) if self.task else None
-        bindings = {s: self.proof.binding(assignment, number, s, episodes[s]) for s in slots}
-        findings = {
-            s: self._exact_checks(assignment.hotkey, bindings[s], episodes[s], prompt)
-            for s in slots
-        }
-        return prompt, bindings, findings
+        # Text that is rejected already may have been made to stall or break a grader.
+        sound = {s: claim.episode for s, claim in claims.items() if not any(findings[s].values())}
+        grades = self._grade(prompt, sound) if may_grade and proof.has_claims else {}
+        is_corrected = bool(self.task and prompt and self.task.is_corrected(prompt.env))
+        for slot, grade in grades.items():
+            claimed = sound[slot].reward
+            breach = check_reward(claimed, grade, proof.reward_tolerance)
+            if breach and is_corrected and claimed is not None and math.isfinite(claimed):
+                continue  # it may be the former grader's, of which we have no copy
+            findings[slot]["reward"] = breach
+        return [
+            self._verification(examined.number, slot, findings[slot], found[slot], grades.get(slot))
+            for slot in findings
+        ]
 
     def _exact_checks(
         self, hotkey: str, binding: bytes, episode: Episode, prompt: Prompt | None
@@ -144,8 +196,8 @@ class Verifier:
             return {}
         return dict(zip(episodes, grades, strict=True))
 
-    def _conclude(
-        self, group: int, slot: int, findings: Findings, scores: Scores | None, grade: Grade | None
+    def _verification(
+        self, group: int, slot: int, findings: Findings, checked: Checked, grade: Grade | None
     ) -> Verification:
         breaches = tuple(breach for breach in findings.values() if breach)
         lacks_grade = self.task and self.proof.has_claims and grade is None
@@ -155,13 +207,22 @@ class Verifier:
             slot=slot,
             outcome=Outcome.REJECTED if breaches else outcome,
             breaches=breaches,
-            tokens=len(scores.logprobs) if scores else 0,
-            margin_sum=self.proof.margin_sum(scores) if scores else 0.0,
-            strained_stop=self.proof.is_strained_stop(scores) if scores else False,
+            tokens=checked.tokens,
+            margin_sum=checked.margin_sum,
+            strained_stop=checked.strained_stop,
             reward=grade.reward if grade else None,
-            steered=self.proof.steered_tokens(scores) if scores else 0,
+            steered=checked.steered,
         )
-        return Verification(verdict, findings, scores, grade)
+        return Verification(verdict, findings, checked.scores, grade)
+
+
+def _rows_on_cpu(hidden_states: Tensor, places: Sequence[Indices]) -> Sequence[Tensor]:
+    """Return these sets of a pass's rows, with one gather and one copy for all of them."""
+    every = np.concatenate(places)
+    rows = torch.empty(0)
+    if len(every):
+        rows = hidden_states[to_device(every, hidden_states.device)].cpu()
+    return rows.split([len(each) for each in places])
 
 
 def check_signature(hotkey: str, message: bytes, signature: bytes) -> Breach | None:

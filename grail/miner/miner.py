@@ -20,12 +20,13 @@ from grail.miner.feedback import Feedback, Sealed
 from grail.miner.pace import ChainClock, Pace
 from grail.miner.probe import probe
 from grail.miner.prover import ProofJob, ProofResult, run_job, with_evidence
-from grail.miner.prover_pool import ProofBatcher, ProverPool, WorkerError
+from grail.miner.prover_pool import ProofBatcher, ProverPool
 from grail.miner.rig import Rig
 from grail.model.device import DeviceConfig
 from grail.model.language_model import LanguageModel
 from grail.network.subnet import Subnet
 from grail.proof import proof_for
+from grail.proof.worker import WorkerError
 from grail.protocol.commitment import SealKind
 from grail.protocol.episode import Episode, Group
 from grail.protocol.errors import ConfigError, GrailError, OutageError, SetUpError

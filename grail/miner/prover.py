@@ -1,28 +1,19 @@
-"""The proof pass, and the worker process that runs it.
-
-A worker holds a model and never the wallet, and ends with its parent.
-"""
+"""The proof pass, and the jobs that a proof worker is given."""
 
 import logging
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from multiprocessing.connection import Connection
 from pathlib import Path
-from signal import Signals
 
 import torch
 
-from grail.model.device import DeviceConfig
 from grail.model.language_model import LanguageModel
 from grail.proof import Proof
 from grail.protocol.episode import Call, Evidence, Floats, Group
-from grail.protocol.errors import ConfigError, GrailError
+from grail.protocol.errors import ConfigError
 from grail.protocol.seeds import Assignment
 from grail.protocol.verdict import Breach
-from grail.runtime import signals
-from grail.runtime.process import end_with_parent
 
 log = logging.getLogger(__name__)
 
@@ -60,8 +51,11 @@ def with_evidence(group: Group, evidence: Sequence[Evidence]) -> Group:
     return replace(group, episodes=tuple(replace(each, evidence=own) for each, own in pairs))
 
 
-def run_job(model: LanguageModel, job: ProofJob) -> list[ProofResult]:
-    """Load the job's checkpoint, and prove its calls."""
+def run_job(model: LanguageModel, job: ProofJob | Path) -> list[ProofResult]:
+    """Load the job's checkpoint, and prove its calls. A path is only a checkpoint to load."""
+    if isinstance(job, Path):
+        model.load(job)
+        return []
     model.load(job.checkpoint)
     return _prove(model, job.proof, job.calls, job.assignment)
 
@@ -88,29 +82,3 @@ def _prove(
     log.warning("%s is out of memory: proving the group in halves", model.device)
     halves = (calls[: len(calls) // 2], calls[len(calls) // 2 :])
     return [result for half in halves for result in _prove(model, proof, half, assignment)]
-
-
-def serve(parent: Connection) -> None:
-    """Take a device, and then answer jobs for ever. A path is a checkpoint to load."""
-    device: DeviceConfig = parent.recv()
-    model = LanguageModel(device.activate())
-    while True:
-        job = parent.recv()
-        try:
-            if isinstance(job, Path):
-                model.load(job)
-                parent.send([])
-            else:
-                parent.send(run_job(model, job))
-        except GrailError as error:
-            parent.send(error)
-
-
-if __name__ == "__main__":
-    # By the module's own name, or its results would be pickled as classes of `__main__`.
-    from grail.miner import prover
-
-    signals.ignore(Signals.SIGINT)  # the parent decides when to stop
-    end_with_parent()
-    with suppress(EOFError, ConnectionError):
-        prover.serve(Connection(int(sys.argv[1])))

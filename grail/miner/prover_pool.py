@@ -1,38 +1,26 @@
 """The proof workers, the queue before them, and the batcher that feeds it."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from multiprocessing import Pipe
 from pathlib import Path
-from threading import Condition, Lock
+from threading import Condition
 from typing import Protocol
 
-from grail.miner.prover import ProofJob, ProofResult
+from grail.miner.prover import ProofJob, ProofResult, run_job
 from grail.model.device import DeviceConfig
+from grail.proof.worker import ProofWorker
 from grail.protocol.episode import Call
-from grail.protocol.errors import GrailError
 from grail.runtime.loop import settle
-from grail.runtime.process import Child, python_module
 from grail.runtime.threads import in_background
 
-_JOB_TIMEOUT_SECONDS = 900  # with room for loading a large model
-_ATTEMPTS = 3
 _LEAST_TOKENS = 1024  # in a batch: enough to fill a GPU, and little to be left for the drain
 _PROMPTS_WORTH = 8  # each batch computes the prompt again, so it must be this much longer
 
 _Queued = tuple[int, ProofJob | Path, Future[list[ProofResult]]]
-
-log = logging.getLogger(__name__)
-
-
-class WorkerError(GrailError):
-    """One job killed or hung its worker again and again."""
 
 
 class Prover(Protocol):
@@ -48,67 +36,30 @@ class Prover(Protocol):
         """Stop for good, even in mid-job."""
 
 
-class ProofWorker:
-    """A child process that keeps its model, and is replaced if it dies."""
+class _WorkerProver:
+    """A prover in a child process."""
 
     def __init__(self, device: DeviceConfig) -> None:
-        self._device = DeviceConfig.of(device)
-        self._lock = Lock()
-        self._closed = False
-        self._start()
+        self._worker = ProofWorker(device)
 
     @property
     def pid(self) -> int:
-        return self._process.pid
+        return self._worker.pid
 
     def run(self, job: ProofJob | Path) -> list[ProofResult]:
-        for _ in range(_ATTEMPTS):
-            try:
-                return self._exchange(job)
-            except (EOFError, OSError):
-                self._replace()
-        raise WorkerError(
-            f"the proof worker on {self._device.device} failed {_ATTEMPTS} times on one job: "
-            "see its error above, and check the device's memory"
-        )
+        return self._worker.run(partial(run_job, job=job))
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            self._process.stop()
-
-    def _exchange(self, job: ProofJob | Path) -> list[ProofResult]:
-        self._pipe.send(job)
-        if not self._pipe.poll(_JOB_TIMEOUT_SECONDS):
-            raise TimeoutError
-        reply: list[ProofResult] | GrailError = self._pipe.recv()
-        if isinstance(reply, GrailError):
-            raise reply
-        return reply
-
-    def _start(self) -> None:
-        self._pipe, theirs = Pipe()
-        with theirs:
-            command = python_module("grail.miner.prover", str(theirs.fileno()))
-            self._process = Child(command, pass_fds=[theirs.fileno()])
-        with suppress(OSError):  # the first job finds out
-            self._pipe.send(self._device)
-
-    def _replace(self) -> None:
-        with self._lock:
-            if self._closed:
-                raise WorkerError("the proof workers were stopped")
-            log.warning("the proof worker on %s died: replacing it", self._device.device)
-            self._process.stop()
-            self._pipe.close()
-            self._start()
+        self._worker.close()
 
 
 class ProverPool:
     """One worker for each device. Low group numbers go first, since credit ends at a gap."""
 
     def __init__(
-        self, devices: Sequence[DeviceConfig], start: Callable[[DeviceConfig], Prover] = ProofWorker
+        self,
+        devices: Sequence[DeviceConfig],
+        start: Callable[[DeviceConfig], Prover] = _WorkerProver,
     ) -> None:
         self._changed = Condition()
         self._start = start

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
+from torch import Tensor
 
+from grail.model.batch import Indices
 from grail.model.language_model import LanguageModel
 from grail.model.scoring import Scores
 from grail.protocol.episode import Call, Episode, Evidence, Floats, Noise, ProofVersion
@@ -19,6 +21,17 @@ from grail.protocol.verdict import Breach, Findings
 CHALLENGES = 32  # positions of a completion that the logprob test reads
 LOGPROB_LIMIT = 0.10
 SHARED_CHECKS = ("signature", "prompt", "tokens", "termination", "sketch", "logprobs", "reward")
+
+
+@dataclass(frozen=True, eq=False)
+class Claim:
+    """An episode that has passed the exact checks, with all that those on the model need."""
+
+    episode: Episode
+    call: Call  # the episode's, with the verifier's own prompt and seed
+    assignment: Assignment
+    challenge: bytes
+    binding: bytes
 
 
 @dataclass(frozen=True)
@@ -61,11 +74,16 @@ class Proof(ABC):
     def check_ending(self, call: Call) -> Findings:
         """Check where a completion ends, as far as that needs no model."""
 
+    def checked_places(self, claim: Claim, scores: Scores) -> Indices:
+        """Return the places in the scored row whose hidden states `check_evidence` reads."""
+        return np.empty(0, np.int64)
+
     @abstractmethod
-    def check_evidence(
-        self, episode: Episode, scores: Scores, randomness: bytes, challenge: bytes, binding: bytes
-    ) -> Findings:
-        """Run every check that needs the model, `check_sampling` among them."""
+    def check_evidence(self, claim: Claim, scores: Scores, states: Tensor) -> Findings:
+        """Run every check that needs the model, `check_sampling` among them.
+
+        `states` are those of `checked_places`, on the CPU: no check may wait for the device.
+        """
 
     @abstractmethod
     def check_sampling(self, scores: Scores) -> Findings:

@@ -6,10 +6,11 @@ from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from grail.model.language_model import LanguageModel
 from grail.model.scoring import Scores, score_calls
-from grail.proof.base import Proof
+from grail.proof.base import Claim, Proof
 from grail.proof.runs import count_steered
 from grail.protocol.episode import Call, Episode, Noise
 from grail.protocol.policy import DEFAULT_OUTLIER_RATE, OUTLIER_RATE_BOUNDS
@@ -63,9 +64,7 @@ class DrawProof(Proof):
         )
         return {"termination": breach}
 
-    def check_evidence(
-        self, episode: Episode, scores: Scores, randomness: bytes, challenge: bytes, binding: bytes
-    ) -> Findings:
+    def check_evidence(self, claim: Claim, scores: Scores, states: Tensor) -> Findings:
         return self.check_sampling(scores)
 
     def check_sampling(self, scores: Scores) -> Findings:

@@ -11,12 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from grail.model.batch import Indices
 from grail.model.language_model import LanguageModel
 from grail.model.scoring import Scores, score_calls
 from grail.proof.base import (
     CHALLENGES,
     LOGPROB_LIMIT,
     SHARED_CHECKS,
+    Claim,
     Proof,
     check_logprobs,
     raw_logprobs,
@@ -76,19 +78,14 @@ class ProofV5(Proof):
         )
         return {"termination": breach}
 
-    def check_evidence(
-        self, episode: Episode, scores: Scores, randomness: bytes, challenge: bytes, binding: bytes
-    ) -> Findings:
-        call, evidence, own = episode.call, evidence_of(episode), raw_logprobs(scores)
-        start = len(call.prompt)
-        indices = challenge_indices(
-            np.concatenate((call.prompt, call.completion)), start, challenge
-        )
-        positions = [index - start for index in indices]
+    def checked_places(self, claim: Claim, scores: Scores) -> Indices:
+        return scores.batch.paths[0][_challenged(claim)]
+
+    def check_evidence(self, claim: Claim, scores: Scores, states: Tensor) -> Findings:
+        evidence, own = evidence_of(claim.episode), raw_logprobs(scores)
+        positions = [index - len(claim.call.prompt) for index in _challenged(claim)]
         findings = {
-            "sketch": _check_sketch(
-                evidence.sketch, scores.sequence_states, randomness, indices, start
-            ),
+            "sketch": _check_sketch(claim, states),
             "logprobs": check_logprobs(evidence.logprobs, own, positions, LOGPROB_LIMIT),
         }
         if self.sampling and self.stop_ids is not None:
@@ -236,17 +233,21 @@ def _check_stop_probability(logprobs: Floats, max_tokens: int) -> Breach | None:
     )
 
 
-def _check_sketch(
-    sketch: bytes, hidden_states: Tensor, randomness: bytes, indices: list[int], prompt_length: int
-) -> Breach | None:
-    """`hidden_states` are at every token of the sequence, and `indices` count from its start."""
-    if len(sketch) != 4 * len(hidden_states):
+def _challenged(claim: Claim) -> list[int]:
+    prompt, completion = claim.call.prompt, claim.call.completion
+    return challenge_indices(np.concatenate((prompt, completion)), len(prompt), claim.challenge)
+
+
+def _check_sketch(claim: Claim, states: Tensor) -> Breach | None:
+    """`states` are those at the challenged indices."""
+    sketch, prompt_length = evidence_of(claim.episode).sketch, len(claim.call.prompt)
+    if len(sketch) != 4 * (prompt_length + len(claim.call.completion)):
         return Breach(check="sketch", detail="not one value for each token", conclusive=True)
     claims = np.frombuffer(sketch, "<i4")
     if claims.min() < 0 or claims.max() >= MODULUS:
         return Breach(check="sketch", detail="a value is outside the field", conclusive=True)
-    own = np.frombuffer(make_sketch(hidden_states[indices], randomness), "<i4")
-    for index, value in zip(indices, own.tolist(), strict=True):
+    own = np.frombuffer(make_sketch(states, claim.assignment.randomness), "<i4")
+    for index, value in zip(_challenged(claim), own.tolist(), strict=True):
         distance, limit = sketch_distance(int(claims[index]), value), sketch_tolerance(index)
         if distance > limit:
             return Breach(

@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from grail.model.batch import Indices
 from grail.model.scoring import Scores
 from grail.proof.base import (
     CHALLENGES,
     LOGPROB_LIMIT,
     SHARED_CHECKS,
+    Claim,
     check_logprobs,
     raw_logprobs,
 )
@@ -71,14 +73,15 @@ class ProofV6(DrawProof):
             struct.pack("<d", episode.reward),
         )
 
-    def check_evidence(
-        self, episode: Episode, scores: Scores, randomness: bytes, challenge: bytes, binding: bytes
-    ) -> Findings:
-        evidence, own = evidence_of(episode), raw_logprobs(scores)
-        positions = challenged_positions(len(own), challenge, binding)
+    def checked_places(self, claim: Claim, scores: Scores) -> Indices:
+        return scores.batch.logits_indices[sketch_positions(len(claim.call.completion))]
+
+    def check_evidence(self, claim: Claim, scores: Scores, states: Tensor) -> Findings:
+        evidence, own = evidence_of(claim.episode), raw_logprobs(scores)
+        positions = challenged_positions(len(own), claim.challenge, claim.binding)
         limit = logprob_limit(len(positions))
         return self.check_sampling(scores) | {
-            "sketch": self._check_sketch(evidence.sketch, scores.predicting_states),
+            "sketch": self._check_sketch(evidence.sketch, states.float(), len(own)),
             "logprobs": check_logprobs(evidence.logprobs, own, positions, limit),
         }
 
@@ -104,9 +107,9 @@ class ProofV6(DrawProof):
         """Spot a stop that is accepted, though a habit of them would save a miner tokens."""
         return self._stop_exceeds(scores, _STRAINED_STOP)
 
-    def _check_sketch(self, sketch: bytes, hidden_states: Tensor) -> Breach | None:
+    def _check_sketch(self, sketch: bytes, rows: Tensor, length: int) -> Breach | None:
         try:
-            match = compare_sketch(sketch, hidden_states)
+            match = _compare_rows(sketch, rows, length)
         except MalformedError as error:
             return Breach(check="sketch", detail=str(error), conclusive=True)
         if match.error > self.tolerances.sketch_error:
@@ -165,8 +168,13 @@ class SketchMatch:
 
 
 def compare_sketch(sketch: bytes, hidden_states: Tensor) -> SketchMatch:
+    """Compare a sketch with the head's inputs for its completion, [length, hidden]."""
+    return _compare_rows(sketch, _sketched_rows(hidden_states).cpu(), len(hidden_states))
+
+
+def _compare_rows(sketch: bytes, rows: Tensor, length: int) -> SketchMatch:
     """Read our own activations at the claimed indices, so that their order does not matter."""
-    length, hidden = hidden_states.shape
+    hidden = rows.shape[1]
     if len(sketch) != sketch_size(length):
         raise MalformedError(f"the sketch has {len(sketch)} bytes, not {sketch_size(length)}")
     entries = np.frombuffer(sketch, _ENTRY).reshape(-1, TOP_K)
@@ -175,13 +183,12 @@ def compare_sketch(sketch: bytes, hidden_states: Tensor) -> SketchMatch:
     if not np.isfinite(entries["value"]).all():
         raise MalformedError("the sketch's values are not finite")
 
-    rows = _sketched_rows(hidden_states)
-    indices = torch.from_numpy(entries["index"].astype(np.int64)).to(rows.device)
-    claimed = torch.from_numpy(entries["value"].astype(np.float32)).to(rows.device)
-    own = rows.gather(1, indices)
-    errors = ((claimed - own).norm(dim=1) / own.norm(dim=1).clamp(min=1e-6)).cpu().numpy()
-    cutoff = rows.abs().topk(min(2 * TOP_K, hidden)).values[:, -1:]
-    overlaps = (own.abs() >= cutoff).float().mean(dim=1).cpu().numpy()
+    claimed = torch.from_numpy(entries["value"].astype(np.float32))
+    own = rows.gather(1, torch.from_numpy(entries["index"].astype(np.int64)))
+    errors = ((claimed - own).norm(dim=1) / own.norm(dim=1).clamp(min=1e-6)).numpy()
+    rank = max(0, hidden - 2 * TOP_K)
+    cutoff = np.partition(rows.abs().numpy(), rank)[:, rank, None]  # faster than `topk` on a CPU
+    overlaps = (own.abs().numpy() >= cutoff).mean(axis=1, dtype=np.float32)
     return SketchMatch(
         error=float(np.median(errors)),
         overlap=float(np.median(overlaps)),

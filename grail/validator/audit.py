@@ -1,140 +1,41 @@
-"""One window's audit: draw each miner's sample, fetch it, and verify it on a free device."""
+"""One window's audit: draw each miner's sample, fetch it, and have it verified."""
 
 import logging
+import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
+from typing import cast
 
 from grail.network.store import Bucket
 from grail.network.subnet import Subnet
 from grail.protocol.commitment import Commitment
-from grail.protocol.episode import Group
 from grail.protocol.errors import MalformedError, OutageError
 from grail.protocol.revision import Tally
-from grail.protocol.verdict import Breach, Outcome, Verdict
+from grail.protocol.verdict import Breach, Verdict
 from grail.reports import MinerAudit
 from grail.runtime.threads import in_background, release_cpu_workers
-from grail.submissions.reader import BrokenSealError, Submission
-from grail.validator.copies import Fingerprint, SlotKey, find_copies, fingerprints
+from grail.submissions.reader import Submission
+from grail.validator.batcher import Batcher
+from grail.validator.copies import SlotKey, find_copies
 from grail.validator.deliveries import Deliveries
+from grail.validator.sample import Sample, SampleResult
 from grail.verifier import Verifier
 from grail.window import WindowContext
 
-# For one attempt at one miner. The next attempt goes on from what has arrived.
-FETCH_SECONDS = 60
 # A fetch that takes longer is passed over until it ends.
 SLOW_FETCH_SECONDS = 10
-# After this long on one miner its answers are no longer graded, or slow ones could stall the audit.
-GRADING_SECONDS = 30
 
 _PREFETCHED = 32
+_LINGER_SECONDS = 1  # how long a batch that has room waits for the next fetch
 # An audit that starts late gets this many blocks: a third of a window, so that we catch up.
 _LATE_BLOCKS = 10
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class SampleResult:
-    """What is kept of a verified sample, once its groups have been let go."""
-
-    credited_groups: int
-    work: int  # as sealed
-    verdicts: list[Verdict]
-    fingerprints: list[Fingerprint]  # if the proof rejects copies
-
-
-@dataclass
-class Sample:
-    """One miner's audited slots. All of them are fetched before any forward pass is spent."""
-
-    submission: Submission
-    challenge: bytes
-    points: dict[int, list[int]]  # by group
-
-    # Encoded, since a hostile group can be far larger once it is decoded.
-    _groups: dict[int, bytes | Breach] = field(default_factory=dict, init=False)
-    _upload_times: dict[int, float] = field(default_factory=dict, init=False)
-
-    @classmethod
-    def draw(cls, submission: Submission, challenge: bytes, size: int) -> "Sample":
-        """Draw a sample of this size from a submission."""
-        hotkey, context = submission.assignment.hotkey, submission.context
-        points = context.revision.audit_sample(
-            challenge, hotkey, submission.work, size, context.policy
-        )
-        return cls(submission, challenge, points)
-
-    def fetch(self) -> None:
-        """Fetch the groups that have not arrived yet.
-
-        Where the others will not be read, it also sees that they are uploaded.
-        Raises `OutageError` or `BrokenSealError` if one cannot be had in time.
-        """
-        deadline = time.monotonic() + FETCH_SECONDS
-
-        def require_time() -> None:
-            if time.monotonic() > deadline:
-                arrived = f"{len(self._groups)} of {len(self.points)} sampled groups"
-                raise OutageError(f"the bucket is too slow, with {arrived} fetched")
-
-        for number in self.points.keys() - self._groups.keys():
-            require_time()
-            group = self._fetch_group(number)
-            if self.submission.context.proof.rejects_copies and isinstance(group, bytes):
-                self._upload_times[number] = self.submission.uploaded(number)
-            self._groups[number] = group
-        if not self.submission.context.revision.pays_for_delivery:
-            self.submission.require_delivered(require_time)
-
-    def verify(self, verifier: Verifier) -> SampleResult:
-        """Verify every slot of the fetched sample."""
-        hotkey, deadline = self.submission.assignment.hotkey, time.monotonic() + GRADING_SECONDS
-        result = SampleResult(self.submission.credited_groups, sum(self.submission.work), [], [])
-        for number, points in self.points.items():
-            group = self._decode(number)
-            if isinstance(group, Breach):
-                result.verdicts.extend(Verdict.rejected(number, slot, group) for slot in points)
-                continue
-            verdicts = self._verify_group(verifier, group, time.monotonic() < deadline)
-            result.verdicts.extend(verdicts)
-            if verifier.proof.rejects_copies:
-                passed = [v.slot for v in verdicts if v.tokens and not v.breaches]
-                uploaded = self._upload_times[number]
-                result.fingerprints.extend(fingerprints(hotkey, group, passed, uploaded))
-        return result
-
-    def _fetch_group(self, number: int) -> bytes | Breach:
-        try:
-            data = self.submission.group_bytes(number)
-            self.submission.require_work(number, data)  # which bounds the size of a sample
-        except BrokenSealError:
-            raise
-        except MalformedError as error:  # these are the very bytes that the miner sealed
-            return Breach(check="format", detail=str(error), conclusive=True)
-        return data
-
-    def _decode(self, number: int) -> Group | Breach:
-        if isinstance(data := self._groups[number], Breach):
-            return data
-        try:
-            return self.submission.decode(number, data)
-        except MalformedError as error:
-            return Breach(check="format", detail=str(error), conclusive=True)
-
-    def _verify_group(self, verifier: Verifier, group: Group, may_grade: bool) -> list[Verdict]:
-        assignment, context = self.submission.assignment, self.submission.context
-        slots = context.revision.slots_at(group, self.points[group.number], context.policy)
-        distinct = list(dict.fromkeys(slots))
-        try:
-            results = verifier.verify(assignment, group, distinct, self.challenge, may_grade)
-        except Exception:  # our device failed, in any way: that is nobody's fault
-            log.exception("cannot verify group %d of %s", group.number, assignment.hotkey)
-            return [Verdict(group=group.number, slot=s, outcome=Outcome.UNDECIDED) for s in slots]
-        return [results[distinct.index(slot)].verdict for slot in slots]
 
 
 @dataclass
@@ -181,10 +82,12 @@ class Audit:
     def _audit(self, order: Sequence[str]) -> None:
         chain, window, deliveries = self.subnet.chain, self.context.window, self._deliveries
         end = max(window + self.context.constants.unreadable_offset, chain.head() + _LATE_BLOCKS)
+
+        def has_time() -> bool:
+            return chain.head() < end
+
         # A miner that had to wait for our devices still gets time to deliver.
-        self._attempt(
-            order, lambda: chain.head() < end, lambda: max(end, chain.head() + _LATE_BLOCKS)
-        )
+        self._attempt(order, has_time, lambda: max(end, chain.head() + _LATE_BLOCKS))
         if missed := set(order).difference(self._verified, self._void, self._unreadable):
             log.warning("window %d is out of time: %d are undecided", window, len(missed))
         # Retries have no time limit, or hiding data for a while would buy an undecided window.
@@ -195,30 +98,30 @@ class Audit:
             head = chain.wait_for(min(chain.finalized() + 1, end)).number
             deliveries.retry()
             retried = [hotkey for hotkey in order if hotkey in self._unreadable]
-            self._attempt(retried, lambda: True, lambda: end)
+            self._attempt(retried, has_time, lambda: end, is_retry=True)
         deliveries.wait()
 
     def _attempt(
-        self, hotkeys: Sequence[str], has_time: Callable[[], bool], due: Callable[[], int]
+        self,
+        hotkeys: Sequence[str],
+        has_time: Callable[[], bool],
+        due: Callable[[], int],
+        is_retry: bool = False,
     ) -> None:
         """Try each of these miners once, with every device kept busy.
 
         `due` gives the last block for the delivery of a miner that has just passed its sample.
         """
         release_cpu_workers()
-        idle = list(self.verifiers)
-        running: dict[Future[SampleResult], tuple[str, Sample, Verifier]] = {}
 
-        def collect() -> None:
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
-                hotkey, sample, verifier = running.pop(future)
-                idle.append(verifier)
-                result = self._verified[hotkey] = future.result()
-                if self.context.revision.pays_for_delivery and self._passes(result):
-                    self._deliveries.start(sample.submission, due())
+        def take(sample: Sample, result: SampleResult) -> None:
+            self._verified[sample.submission.assignment.hotkey] = result
+            if self.context.revision.pays_for_delivery and self._passes(result):
+                self._deliveries.start(sample.submission, due())
 
-        try:
-            for hotkey, fetch in prefetch(hotkeys, self._fetch, has_time):
+        with closing(Batcher(self.verifiers, has_time, take)) as batcher:
+            fetches = prefetch(hotkeys, self._fetch, lambda: is_retry or has_time(), batcher.poll)
+            for hotkey, fetch, was_awaited in fetches:
                 self._unreadable.pop(hotkey, None)
                 try:
                     sample = fetch.result()
@@ -227,15 +130,9 @@ class Audit:
                 except OutageError as error:
                     self._unreadable[hotkey] = error
                 else:
-                    verifier = idle.pop()
-                    verifying = in_background(partial(sample.verify, verifier))
-                    running[verifying] = (hotkey, sample, verifier)
-                if not idle:
-                    collect()
-            while running:
-                collect()
-        finally:
-            wait(running)  # after an error, the next attempt loads and uses the same models
+                    sample.was_late = is_retry or was_awaited
+                    batcher.add(sample)
+            batcher.finish()
 
     def _passes(self, result: SampleResult) -> bool:
         """Return whether a miner's work would earn anything, and so is worth reading."""
@@ -286,20 +183,33 @@ class Audit:
 
 
 def prefetch(
-    hotkeys: Sequence[str], fetch: Callable[[str], Sample], has_time: Callable[[], bool]
-) -> Iterator[tuple[str, Future[Sample]]]:
+    hotkeys: Sequence[str],
+    fetch: Callable[[str], Sample],
+    has_time: Callable[[], bool],
+    meanwhile: Callable[[], object],
+) -> Iterator[tuple[str, Future[Sample], bool]]:
     """Fetch ahead of the devices, and yield the finished fetches in order until time runs out.
 
     A slow one is passed over, so that it holds up nobody. It is yielded when it ends, even out of
-    time, or being slow would buy an undecided window.
+    time, or being slow would buy an undecided window. With each comes whether it kept us waiting.
+    A long wait calls `meanwhile` again and again.
     """
     waiting = deque(hotkeys)
     ahead: deque[tuple[str, Future[Sample], float]] = deque()
     slow: dict[Future[Sample], str] = {}
 
-    def first_slow() -> tuple[str, Future[Sample]]:
-        future = wait(slow, return_when=FIRST_COMPLETED).done.pop()
-        return slow.pop(future), future
+    def first_done(futures: Collection[Future[Sample]], due: float) -> Future[Sample] | None:
+        while True:
+            left = max(0, due - time.monotonic())
+            if done := wait(futures, min(left, _LINGER_SECONDS), FIRST_COMPLETED).done:
+                return done.pop()
+            if not left:
+                return None
+            meanwhile()
+
+    def first_slow() -> tuple[str, Future[Sample], bool]:
+        future = cast(Future[Sample], first_done(slow, math.inf))
+        return slow.pop(future), future, True
 
     while (waiting or ahead) and has_time():
         while waiting and len(ahead) + len(slow) < _PREFETCHED:
@@ -310,8 +220,9 @@ def prefetch(
             yield first_slow()
             continue
         hotkey, future, due = ahead.popleft()
-        if wait([future], max(0, due - time.monotonic())).done:
-            yield hotkey, future
+        is_awaited = not future.done()
+        if first_done([future], due):
+            yield hotkey, future, is_awaited
         else:
             slow[future] = hotkey
     while slow:

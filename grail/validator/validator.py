@@ -2,15 +2,15 @@
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from grail.checkpoint.feed import Checkpoint, CheckpointFeed, NoCheckpointError
-from grail.model.device import DeviceConfig, every_device
+from grail.model.device import DeviceConfig, every_device, require_devices
 from grail.model.language_model import LanguageModel
 from grail.network.subnet import Subnet
 from grail.protocol.errors import (
@@ -24,16 +24,19 @@ from grail.protocol.errors import (
 from grail.protocol.revision import Tally
 from grail.protocol.verdict import Outcome
 from grail.reports import MinerAudit, Report, publish_report, read_report
+from grail.runtime.threads import in_parallel
 from grail.telemetry.events import Events
 from grail.telemetry.logs import now_working_on
 from grail.validator.audit import Audit
 from grail.validator.config import ValidatorConfig
 from grail.validator.history import DONE, History
 from grail.validator.weights import WeightSetter
-from grail.verifier import Verifier
+from grail.validator.workers import WorkerModel, load_verifier
 from grail.window import WindowContext
 
 _RETRY_BLOCKS = 3  # for what fails when there is no deadline left to try until
+
+_Result = TypeVar("_Result")
 
 log = logging.getLogger(__name__)
 
@@ -208,7 +211,8 @@ class Validator:
     def _prove(self, window: int, checkpoint: Checkpoint, loaded: Sequence[LanguageModel]) -> bool:
         """Check the cached files, and then memory against them. If either is damaged, drop both."""
         try:
-            if self.feed.prove(checkpoint) and all(m.holds(checkpoint.folder) for m in loaded):
+            folder = checkpoint.folder
+            if self.feed.prove(checkpoint) and all(_on_each(lambda m: m.holds(folder), loaded)):
                 return True
         except Exception:  # a file that went meanwhile, or our device, in any way
             log.exception("cannot prove our checkpoint")
@@ -222,7 +226,7 @@ class Validator:
         checkpoint = self.feed.for_window(window)
         try:
             context = WindowContext.on(self.subnet, checkpoint, window)
-            verifiers = [Verifier.load(model, context) for model in self.models]
+            verifiers = _on_each(partial(load_verifier, context), self.models)
         except Exception as error:  # a damaged file raises anything at all
             if not isinstance(error, OutageError) and not self._prove(window, checkpoint, ()):
                 raise OutageError(f"the cached checkpoint was damaged: {error}") from error
@@ -271,6 +275,13 @@ class Validator:
             log.error("the report of window %d is not published: %s", report.window, error)
 
 
+def _on_each(
+    work: Callable[[LanguageModel], _Result], models: Sequence[LanguageModel]
+) -> list[_Result]:
+    """Map `work` over the models, at once if there are several: each reads all the weights."""
+    return in_parallel(work, models, len(models)) if len(models) > 1 else [*map(work, models)]
+
+
 @contextmanager
 def open_validator(
     subnet: Subnet,
@@ -280,8 +291,17 @@ def open_validator(
     state_dir: Path,
     events: Events,
 ) -> Iterator[Validator]:
-    """Yield a validator with a model on each of its devices, and its history in `state_dir`."""
-    with closing(History(state_dir / "history.sqlite", subnet.constants)) as history:
-        names = config.validator_devices or every_device(device.device)
-        models = [LanguageModel(device.on(name).activate()) for name in names]
+    """Yield a validator with its history in `state_dir`. Several devices get a process each."""
+    listed = config.validator_devices or [device.device]
+    require_devices(listed)
+    devices = [device.on(name) for each in listed for name in every_device(each)]
+    with ExitStack() as stack:
+        path = state_dir / "history.sqlite"
+        history = stack.enter_context(closing(History(path, subnet.constants)))
+        models: Sequence[LanguageModel]
+        if len(devices) == 1:
+            models = [LanguageModel(devices[0].activate())]
+        else:
+            log.info("a worker each verifies on %s", ", ".join(each.device for each in devices))
+            models = [stack.enter_context(closing(WorkerModel(each))) for each in devices]
         yield Validator(subnet, feed, models, history, events)

@@ -8,7 +8,7 @@ from grail.envs.task import Task
 from grail.generate.engine import EngineError
 from grail.localnet.cheats import BestOfN
 from grail.miner.miner import Miner
-from grail.miner.prover_pool import WorkerError
+from grail.proof.worker import WorkerError
 from grail.protocol.commitment import SealKind
 from grail.protocol.errors import OutageError, SetUpError
 from grail.submissions.writer import SubmissionWriter

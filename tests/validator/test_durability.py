@@ -1,8 +1,8 @@
 import json
 import shutil
 import subprocess
-import threading
 import time
+from concurrent.futures import Future
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -16,15 +16,33 @@ from grail.protocol.errors import OutageError
 from grail.protocol.policy import Policy
 from grail.protocol.revision.one import Revision1
 from grail.reports import read_report
+from grail.runtime.loop import settle
 from grail.submissions.writer import SubmissionWriter
 from grail.verifier import Verifier
 from tests.support.commands import GRAIL
-from tests.support.models import CPU, loaded
 from tests.support.records import MARKET
 
 
 def use_constants(monkeypatch, constants):
     monkeypatch.setattr("grail.protocol.revision._PRESETS", {constants.preset: constants})
+
+
+def at_once(work):
+    settle(work, future := Future())
+    return future
+
+
+def take_blocks(net, monkeypatch, blocks):
+    """Have each miner's pass take this many blocks."""
+    check = Verifier.check
+
+    def slowly(*arguments):
+        net.ledger.advance(net.ledger.head() + blocks)
+        return check(*arguments)
+
+    monkeypatch.setattr("grail.validator.batcher._BATCH_MINERS", 1)
+    monkeypatch.setattr("grail.validator.batcher.CPU_BATCH_TOKENS", 10**6)
+    monkeypatch.setattr(Verifier, "check", slowly)
 
 
 def republish(net, tiny, **changes):
@@ -94,13 +112,10 @@ def test_after_downtime_it_catches_up_as_far_as_the_chain_allows(net, monkeypatc
 def test_out_of_time_it_leaves_the_last_in_order_undecided(net, monkeypatch):
     for name in "abcd":
         net.miner(name).mine(30)
-    validator, verify = net.validator(), Verifier.verify
-
-    def slowly(*arguments):
-        net.ledger.advance(net.ledger.head() + 7)
-        return verify(*arguments)
-
-    monkeypatch.setattr(Verifier, "verify", slowly)
+    validator = net.validator()
+    take_blocks(net, monkeypatch, 14)
+    # A miner whose data we wait for is verified even out of time.
+    monkeypatch.setattr("grail.validator.audit.in_background", at_once)
     report = net.report(validator)
     order = Revision1(LOCAL).audit_order(bytes.fromhex(report.challenge), map(net.address, "abcd"))
     assert [(a.hotkey, a.credit) for a in report.miners] == list(
@@ -128,20 +143,11 @@ def test_weights_follow_the_owner_at_once_though_windows_are_skipped(net):
 
 
 def test_a_slow_validator_keeps_up_and_sets_weights(net, monkeypatch):
-    miners, validator, verify = (
-        [net.miner(name) for name in "abcd"],
-        net.validator(),
-        Verifier.verify,
-    )
+    miners, validator = [net.miner(name) for name in "abcd"], net.validator()
     for window in range(30, 270, 30):
         for miner in miners:
             miner.mine(window)
-
-    def slowly(*arguments):
-        net.ledger.advance(net.ledger.head() + 6)
-        return verify(*arguments)
-
-    monkeypatch.setattr(Verifier, "verify", slowly)
+    take_blocks(net, monkeypatch, 12)
     net.ledger.query("UPDATE chain SET head = 60")
     for window in range(30, 270, 30):
         validator.validate(window)
@@ -152,7 +158,7 @@ def test_a_slow_validator_keeps_up_and_sets_weights(net, monkeypatch):
 def test_a_new_validators_outage_puts_no_zero_on_chain(net, monkeypatch):
     miner, validator = net.miner("miner"), net.validator()
     miner.mine(30)
-    monkeypatch.setattr(Verifier, "verify", lambda *_: 1 / 0)
+    monkeypatch.setattr(Verifier, "check", lambda *_: 1 / 0)
     assert net.audit_of(net.report(validator), "miner").credit is None
     assert validator.subnet.chain.weights(net.address("validator")) == {}
 
@@ -203,24 +209,6 @@ def test_no_miner_can_change_anothers_sample_after_the_seal(net, monkeypatch):
     shutil.rmtree(next(net.folder.glob(f"store/*/submissions/{net.address('other')}")))
     assert net.audit_of(net.report(validators[1]), "honest") == before
     assert len(before.verdicts) == 8
-
-
-def test_devices_work_at_once_and_agree_with_one(net, tiny, monkeypatch):
-    net.miner("a").mine(30)
-    net.miner("b", MINERS["cold"]).mine(30)
-    alone, spread = net.validator("one"), net.validator("two")
-    expected = net.report(alone)
-    spread.models = [loaded(tiny, CPU), loaded(tiny, CPU)]
-    together, verify, models = threading.Barrier(2, timeout=60), Verifier.verify, set()
-
-    def in_step(verifier, *arguments):
-        models.add(verifier.model)
-        together.wait()
-        return verify(verifier, *arguments)
-
-    monkeypatch.setattr(Verifier, "verify", in_step)
-    assert net.report(spread).miners == expected.miners
-    assert len(models) == 2
 
 
 def test_only_the_sampled_groups_are_read_and_their_order_is_no_matter(net, monkeypatch):

@@ -21,22 +21,22 @@ def test_a_slow_bucket_holds_up_nobody_and_buys_no_undecided_window(net, monkeyp
         validator.subnet.challenge_randomness(30), map(net.address, "abc")
     )
     others_done, verified = threading.Event(), []
-    read_range, verify = FolderBucket.read_range, Verifier.verify
+    read_range, check = FolderBucket.read_range, Verifier.check
 
     def trickle(bucket, key, *span):
         assert order[0] not in key or others_done.wait(60)
         return read_range(bucket, key, *span)
 
-    def use_up_the_time(verifier, assignment, *arguments):
-        verified.append(assignment.hotkey)
+    def use_up_the_time(verifier, claims):
+        verified.extend(claim.assignment.hotkey for claim in claims)
         if set(order[1:]) <= set(verified):
             net.ledger.advance(200)
             others_done.set()
-        return verify(verifier, assignment, *arguments)
+        return check(verifier, claims)
 
     monkeypatch.setattr("grail.validator.audit.SLOW_FETCH_SECONDS", 0.5)
     monkeypatch.setattr(FolderBucket, "read_range", trickle)
-    monkeypatch.setattr(Verifier, "verify", use_up_the_time)
+    monkeypatch.setattr(Verifier, "check", use_up_the_time)
     assert [audit.credit for audit in net.report(validator).miners] == [32, 32, 32]
     assert verified[-1] == order[0]
 
@@ -50,7 +50,7 @@ def test_an_attempt_that_runs_out_of_time_keeps_what_it_fetched(net, monkeypatch
         time.sleep(0.3)
         return read_range(*arguments)
 
-    monkeypatch.setattr("grail.validator.audit.FETCH_SECONDS", 0.2)
+    monkeypatch.setattr("grail.validator.sample.FETCH_SECONDS", 0.2)
     monkeypatch.setattr(FolderBucket, "read_range", slowly)
     assert net.audit_of(net.report(validator), "miner").credit == 32
     assert len(reads) == len(set(reads)) == 2

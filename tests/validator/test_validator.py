@@ -10,9 +10,11 @@ from grail.protocol.errors import ConfigError, MissingObjectError, OutageError
 from grail.protocol.revision.one import Revision1
 from grail.protocol.verdict import Outcome
 from grail.telemetry.events import Events
-from grail.validator.audit import Audit, Sample
+from grail.validator.audit import Audit
 from grail.validator.config import ValidatorConfig
+from grail.validator.sample import Sample
 from grail.validator.validator import open_validator
+from grail.validator.workers import WorkerModel
 from grail.window import WindowContext
 from tests.support.models import CPU_BF16
 from tests.support.net import with_episode
@@ -195,7 +197,7 @@ def test_a_poor_window_cannot_hide_behind_the_grader(net, monkeypatch, cause):
     if cause == "broken":
         monkeypatch.setattr(LastWord, "grade", lambda *_: 1 / 0)
     else:
-        monkeypatch.setattr("grail.validator.audit.GRADING_SECONDS", -1)
+        monkeypatch.setattr("grail.validator.sample.GRADING_SECONDS", -1)
     assert net.audit_of(net.report(validator, 60), "miner").count(Outcome.UNDECIDED) == 16
     assert validator.history.mean_credits(60, Revision1(LOCAL)) == {net.address("miner"): 24}
 
@@ -215,3 +217,4 @@ def test_each_listed_device_gets_a_model(net, devices, models):
     feed = net.feed(net.owner)
     with open_validator(net.owner, feed, config, CPU_BF16, state, Events(state)) as validator:
         assert [model.dtype for model in validator.models] == [torch.bfloat16] * models
+        assert all(isinstance(model, WorkerModel) == (models > 1) for model in validator.models)
