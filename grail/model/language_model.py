@@ -31,6 +31,7 @@ class LanguageModel:
     """
 
     def __init__(self, config: DeviceConfig, may_upcast: bool = True) -> None:
+        self.device_config = config
         self.device, self.dtype = config.torch_device, config.torch_dtype
         self._may_upcast = may_upcast and needs_upcasting(torch.bfloat16, self.dtype, self.device)
         self.attention = attention_for(self.device, self.dtype)

@@ -1,6 +1,9 @@
 import json
 
+from grail.bench.memory import ROLES
 from grail.bench.random_model import QWEN_7B
+from grail.memory.sizes import Work
+from grail.rl.config import TrainConfig
 from tests.support.models import CPU_BF16
 from tools.gpu_report import report
 
@@ -9,7 +12,11 @@ HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
 
 
 def test_the_report_can_be_rehearsed_on_a_cpu():
-    figures = json.loads(json.dumps(report(CPU_BF16, QWEN_7B | SMALL | HEADS, tokens=32)))
+    sizes = {"work": Work(4, 8, 8), "generated": Work(4, 8, 2), "engine_groups": 1}
+    sizes["config"] = TrainConfig(trainer_micro_batch_tokens=40)
+    figures = json.loads(json.dumps(report(CPU_BF16, QWEN_7B | SMALL | HEADS, 32, **sizes)))
+    memory = figures["memory"] | figures["training_memory"]
+    assert tuple(memory) == ROLES and all(role["peak_bytes"] for role in memory.values())
     assert figures["drift"]["tokens"] == 4 * 16 * 8
     assert figures["drift"]["float32"]["same_draw"] > 0.95
     assert figures["verify"]["accepted"] == 16
