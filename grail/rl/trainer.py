@@ -25,18 +25,21 @@ _SAVES = "state"
 log = logging.getLogger(__name__)
 
 
+def fixed_ranks(config: TrainConfig, folder: Path | None) -> int | None:
+    """Return the ranks that the settings ask for, or that a DiLoCo save in `folder` needs."""
+    if "dist_nproc" in config.model_fields_set:
+        return config.dist_nproc
+    return state.saved_ranks(folder / _SAVES) if folder and config.is_diloco else None
+
+
 def rank_count(config: TrainConfig, device: DeviceConfig, folder: Path | None = None) -> int:
     """Return the ranks of a trainer whose state is in `folder`: by default, one for each GPU."""
-    if "dist_nproc" in config.model_fields_set or device.device != "cuda":
+    if device.device != "cuda":
         return config.dist_nproc
-    gpus = max(1, len(every_device(device.device)))
-    if folder and config.is_diloco and (saved := state.saved_ranks(folder / _SAVES) or gpus) < gpus:
-        log.warning(
-            "DiLoCo resumes only as it ran, so %d of %d GPUs train: to use all, move %s away",
-            *(saved, gpus, folder / _SAVES),
-        )
-        return saved
-    return gpus
+    gpus = len(every_device(device.device))
+    if (ranks := fixed_ranks(config, folder) or max(1, gpus)) < gpus:
+        log.info("%d of %d GPUs train, as GRAIL_DIST_NPROC or DiLoCo's save asks", ranks, gpus)
+    return ranks
 
 
 class Trainer:
