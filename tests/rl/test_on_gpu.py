@@ -5,9 +5,13 @@ import importlib.util
 import pytest
 import torch
 
+from grail.model.batch import PackedBatch
 from grail.model.scoring import score_calls
+from grail.rl.distributed import WorkerGroup, local
+from grail.rl.models import DDPModel, FSDPModel
+from grail.rl.workers import _process_group
 from tests.support.models import CPU_BF16, loaded, write_loud_model, write_tiny_model
-from tests.support.training import STRATEGIES, learner, scored_group
+from tests.support.training import STRATEGIES, learner, scored_group, train_config
 
 pytestmark = pytest.mark.gpu
 
@@ -77,3 +81,19 @@ def test_liger_does_not_reach_a_verifier(tiny):
     verifier = loaded(tiny, GPU)
     assert torch.equal(score_calls(verifier, calls)[0].logprobs, before)
     assert not [m for m in verifier.module.modules() if "liger" in m.forward.__module__]
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_fsdp_on_nccl_gives_the_whole_models_gradient(tiny, tmp_path, monkeypatch, offload):
+    """With one rank, since NCCL refuses two on one GPU."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    config, workers = train_config(trainer_cpu_offload=offload), WorkerGroup(GPU.on("cuda:0"))
+    batch, gradients = PackedBatch.pack(batch_of(tiny)[1].group.calls), []
+    with _process_group(workers, f"file://{tmp_path}/rendezvous", 0, 1):
+        sharded = FSDPModel(tiny, workers.device, config, True, workers.world)
+        for model in (sharded, DDPModel(tiny, GPU, config, True)):
+            model(batch, [0.6] * 3)[0].sum().backward()
+            torch.cuda.synchronize()
+            gradients.append(torch.cat([local(m.grad).flatten() for m in model.masters.values()]))
+    assert (gradients[0] - gradients[1]).norm() < 0.01 * gradients[1].norm()
