@@ -29,7 +29,6 @@ from grail.protocol.seeds import Assignment
 from grail.submissions.writer import sign_group
 from grail.verifier import Verifier
 
-_SLOTS = range(MAINNET.group_size)
 _TEMPERATURE = 0.7
 _HOTKEY = Hotkey.from_seed(bytes(32))
 _ASSIGNMENT = Assignment(_HOTKEY.address, 0, b"bench", "", "sglang")
@@ -45,6 +44,7 @@ class Workload:
     completion_tokens: int
     repeats: int
     has_baseline: bool
+    group_size: int = MAINNET.group_size
 
     @property
     def sampling(self) -> Sampling:
@@ -81,11 +81,11 @@ class Workload:
         """Return a group's seeds and random prompt. After a text, completions would begin alike."""
         rng = np.random.default_rng(number)
         prompt = rng.integers(self._vocabulary, size=self.prompt_tokens, dtype=np.int32)
-        return prompt, [_ASSIGNMENT.episode_seed(number, slot) for slot in _SLOTS]
+        return prompt, [_ASSIGNMENT.episode_seed(number, slot) for slot in range(self.group_size)]
 
     def made_up_calls(self) -> list[Call]:
         """Return a group's calls, with random completions."""
-        (prompt, _), shape = self.request(0), (len(_SLOTS), self.completion_tokens)
+        (prompt, _), shape = self.request(0), (self.group_size, self.completion_tokens)
         rows = np.random.default_rng(0).integers(self._vocabulary, size=shape, dtype=np.int32)
         return [Call(prompt, completion) for completion in rows]
 
@@ -99,8 +99,8 @@ class Workload:
         with torch.device("meta"):
             model: Any = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(self.folder))
         layers = sum(w.numel() for w in model.base_model.layers.parameters() if w.dim() > 1)
-        sampled = len(_SLOTS) * self.completion_tokens
-        fed = self.prompt_tokens + sampled - len(_SLOTS)
+        sampled = self.group_size * self.completion_tokens
+        fed = self.prompt_tokens + sampled - self.group_size
         return int(2 * (layers * fed + model.get_output_embeddings().weight.numel() * sampled))
 
     def compare(
@@ -119,7 +119,7 @@ class Workload:
         actions += [lambda: baseline(stock)] if stock else []
         measure(actions, self.turns - self.repeats)
         _, own, *other = measure(actions, self.repeats)
-        rollouts = groups * len(_SLOTS)
+        rollouts = groups * self.group_size
         tokens, window = (
             rollouts * self.completion_tokens,
             MAINNET.window_blocks * MAINNET.block_seconds,
@@ -170,7 +170,7 @@ def measure_verify(work: Workload) -> Figures:
     group, accepted = sign_group(_HOTKEY, proof, _ASSIGNMENT, Group(0, episodes)), []
 
     def verify() -> None:
-        results = Verifier(model, proof).verify(_ASSIGNMENT, group, _SLOTS, b"bench")
+        results = Verifier(model, proof).verify(_ASSIGNMENT, group, range(len(calls)), b"bench")
         accepted.append(sum("draw" in r.findings and not r.verdict.breaches for r in results))
 
     figures = work.compare(verify, lambda stock: padded_logprobs(stock, calls))
@@ -183,7 +183,7 @@ def measure_generate(work: Workload, engine: Engine, groups: int) -> Figures:
     engine.load(work.folder, work.prompt_tokens + work.completion_tokens)
     # New prompts in each turn, or a server's prefix cache would hold them.
     turns = [[work.request(turn * groups + n) for n in range(groups)] for turn in range(work.turns)]
-    prompts = np.repeat([prompt for prompt, _ in turns[0]], len(_SLOTS), axis=0)
+    prompts = np.repeat([prompt for prompt, _ in turns[0]], work.group_size, axis=0)
 
     def baseline(stock: Any) -> None:
         tokens = torch.from_numpy(prompts).to(stock.device, torch.int64)

@@ -3,6 +3,7 @@
 import json
 import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -61,6 +62,7 @@ def prove(
     model: Model = None,
     prompt_tokens: PromptTokens = 128,
     completion_tokens: CompletionTokens = 64,
+    group_size: Annotated[int, Option(min=1, max=1024, help="Completions of the prompt.")] = 16,
     repeats: Repeats = 5,
     baseline: Baseline = True,
     device: Device = None,
@@ -72,7 +74,7 @@ def prove(
     from grail.bench.passes import measure_prove
 
     work = _workload(settings, prompt_tokens, completion_tokens, repeats, baseline)
-    _print(measure_prove(work), as_json)
+    _print(measure_prove(replace(work, group_size=group_size)), as_json)
 
 
 @app.command()

@@ -4,12 +4,16 @@ import json
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 from typer.testing import CliRunner
 
 from grail.bench.passes import Workload, padded_logprobs
 from grail.bench.simulated_engine import MAX_TOKENS, Batcher, length_of
 from grail.cli.bench import app
-from grail.model.scoring import score_calls
+from grail.model.batch import PackedBatch
+from grail.model.language_model import LanguageModel
+from grail.model.scoring import score_batch, score_calls
+from grail.protocol.episode import Call
 from grail.protocol.hashing import tagged_int
 from tests.support.models import CPU
 
@@ -26,7 +30,19 @@ def test_each_pass_is_measured_beside_its_baseline(name, tiny, tmp_path, monkeyp
     ours, baseline = figures["tokens_per_second"], figures["baseline_tokens_per_second"]
     assert figures["ratio"] == pytest.approx(ours / baseline)
     assert figures["rollouts_per_window"] == pytest.approx(360 * ours / 8, abs=1)
+    assert figures["spread"] == figures["baseline_spread"] == 0  # of one turn
     assert name != "verify" or figures["accepted"] == 16
+
+
+@pytest.mark.parametrize("size", [1, 16])
+def test_the_counted_products_are_those_that_a_pass_makes(tiny, size):
+    work = Workload(tiny, CPU, 9, 2, 1, False, size)
+    calls = [Call(c.prompt, c.completion * 0 + n) for n, c in enumerate(work.made_up_calls())]
+    model = LanguageModel(CPU, may_upcast=False)
+    model.load(tiny)
+    with FlopCounterMode(display=False) as counter:
+        score_batch(model, PackedBatch.pack(calls), [1] * size)
+    assert counter.get_flop_counts()["Global"][torch.ops.aten.mm] == work.flops()
 
 
 @torch.no_grad()
