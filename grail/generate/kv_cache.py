@@ -68,8 +68,8 @@ class KVCache:
             own_share = totals.unflatten(0, (2, -1)).diff(dim=0)[0].sigmoid_()
             on_prompt, on_own = outputs.float().chunk(2)
             output = on_prompt.lerp_(on_own, own_share[:, :, None]).unflatten(0, (rows, shared))
-            merged = output.transpose(1, 2).to(query.dtype, memory_format=torch.contiguous_format)
-            return merged.flatten(1, 2)
+            merged = query.new_empty((rows, heads, shared, size))
+            return merged.copy_(output.transpose(1, 2)).flatten(1, 2)
 
         return attend
 
@@ -106,7 +106,7 @@ class KVCache:
 def _spans(entries: Sequence[CacheEntry], queries: int, device: torch.device) -> Spans:
     """Return the sequences of all prompts and then of all rows, with this many queries a row."""
     rows = np.array([len(entry.starts) for entry in entries])
-    starts = [[entry.prompt_start for entry in entries], *(entry.starts for entry in entries)]
+    starts = [np.array([e.prompt_start for e in entries]), *(e.starts for e in entries)]
     lengths = np.repeat([entry.length for entry in entries], rows)
     return Spans(
         queries * np.concatenate((rows, np.ones_like(lengths))),

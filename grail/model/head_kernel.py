@@ -53,19 +53,19 @@ def logit_gradients(logits: Tensor, targets: Tensor, terms: Tensor, dtype: torch
 
 
 @triton.jit
-def _rotate(word, bits: tl.constexpr):
+def _rotate(word: tl.tensor, bits: tl.constexpr) -> tl.tensor:
     return (word << bits) | (word >> (32 - bits))
 
 
 @triton.jit
-def _absorb(state, word):
+def _absorb(state: tl.tensor, word: tl.tensor) -> tl.tensor:
     """Take one round of MurmurHash3."""
     scrambled = _rotate(word.to(tl.uint32) * 0xCC9E2D51, 15) * 0x1B873593
     return _rotate(state ^ scrambled, 13) * 5 + 0xE6546B64
 
 
 @triton.jit
-def _ranks(state, ids, noise: tl.constexpr):
+def _ranks(state: tl.tensor, ids: tl.tensor, noise: tl.constexpr) -> tl.tensor:
     """Return uint32 ranks, which are ordered as the ids' noise is."""
     h = _absorb(state, ids) ^ 16
     h = (h ^ (h >> 16)) * 0x85EBCA6B
@@ -77,7 +77,9 @@ def _ranks(state, ids, noise: tl.constexpr):
 
 
 @triton.jit
-def _noised(logits, ranks, temperature, noise: tl.constexpr):
+def _noised(
+    logits: tl.tensor, ranks: tl.tensor, temperature: tl.tensor, noise: tl.constexpr
+) -> tl.tensor:
     """Return the noised scores, in float64."""
     rank, top = ranks.to(tl.float64), tl.full((), 0xFFFFFFFF, tl.float64)
     if noise == "sglang":
@@ -89,16 +91,16 @@ def _noised(logits, ranks, temperature, noise: tl.constexpr):
 
 @triton.jit
 def score_kernel(
-    logits_ptr,
-    tokens_ptr,
-    temperatures_ptr,
-    seeds_ptr,
-    positions_ptr,
-    results_ptr,
-    vocabulary,
+    logits_ptr: tl.tensor,
+    tokens_ptr: tl.tensor,
+    temperatures_ptr: tl.tensor,
+    seeds_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    results_ptr: tl.tensor,
+    vocabulary: tl.tensor,
     noise: tl.constexpr,
     block: tl.constexpr,
-):
+) -> None:
     """Read one row of logits once, with a running softmax and the best noised score so far."""
     row, rows = tl.program_id(0), tl.num_programs(0)
     logits_ptr += row.to(tl.int64) * vocabulary
@@ -152,7 +154,14 @@ def score_kernel(
 
 
 @triton.jit
-def gradient_kernel(logits_ptr, targets_ptr, terms_ptr, result_ptr, columns, block: tl.constexpr):
+def gradient_kernel(
+    logits_ptr: tl.tensor,
+    targets_ptr: tl.tensor,
+    terms_ptr: tl.tensor,
+    result_ptr: tl.tensor,
+    columns: tl.tensor,
+    block: tl.constexpr,
+) -> None:
     """Turn one block of one row's logits into their gradient."""
     row, rows = tl.program_id(0), tl.num_programs(0)
     ids = tl.program_id(1) * block + tl.arange(0, block)
