@@ -73,7 +73,8 @@ def run_offline(
         if (folder / name).exists() and not (folder / EVENTS_FILE).exists():
             raise ConfigError(f"{folder} has a {name} that no run wrote: use another --dir")
     started = int(os.environ.get("LOCAL_WORLD_SIZE", 0))  # by torchrun, on GPUs of its choice
-    plan = EnginePlan.of(engine, device).beside(started or config.dist_nproc, not started)
+    asked = config.dist_nproc if "dist_nproc" in config.model_fields_set else None
+    plan = EnginePlan.of(engine, device).beside(started or asked, may_move=not started)
     with (
         exclusive(folder),
         open_events() as events,

@@ -182,6 +182,7 @@ class Placed(Exception):
     [
         ("calibrate", {"GRAIL_PIPELINE_ENGINE_GPU": "0"}, ("cuda:1",), "0"),
         ("calibrate", {}, ("cuda:2",), "0,1"),
+        ("train --offline", {}, ("cuda:2", 2), "0,1"),
         ("train --offline", {"GRAIL_DIST_NPROC": "2"}, ("cuda:0", 2), "2,3"),
         ("train --offline", {"GRAIL_PIPELINE_ENGINE_GPU": "0,1,2"}, ("cuda:3", 1), "0,1,2"),
         ("train --offline", {"LOCAL_WORLD_SIZE": "3"}, ("cuda:0", 3), "3"),

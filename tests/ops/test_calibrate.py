@@ -5,6 +5,9 @@ import pytest
 import torch
 
 from grail.generate.config import EngineConfig
+from grail.generate.engine import SamplingParams
+from grail.generate.rollouts import generate_tokens
+from grail.generate.torch_engine import TorchEngine
 from grail.model.quantization import rounded_to_fp8
 from grail.model.scoring import score_calls
 from grail.ops import calibration
@@ -13,7 +16,15 @@ from grail.protocol.episode import Call
 from grail.protocol.policy import Tolerances
 from grail.trainer.config import RunConfig
 from tests.support.commands import grail
-from tests.support.models import CPU, random_tokens, reference_model
+from tests.support.models import (
+    CPU,
+    DEVICES,
+    loaded,
+    random_tokens,
+    reference_model,
+    write_loud_model,
+)
+from tests.support.records import sampling
 
 
 def test_the_eager_variant_is_transformers_eager_attention(tiny):
@@ -30,7 +41,21 @@ def test_the_eager_variant_is_transformers_eager_attention(tiny):
     assert gaps[0] < gaps[1] / 10
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_eager_variant_rounds_its_scores_when_it_generates_too(tmp_path, device):
+    folder, prompt = write_loud_model(tmp_path), random_tokens(np.random.default_rng(0), 1)
+    asked, seeds = SamplingParams(sampling(max_tokens=48), frozenset()), list(range(8))
+    exact, missed = loaded(folder), []
+    for numerics in (Numerics(eager=True), Numerics()):
+        engine = TorchEngine(numerics.load(folder, CPU.on(device)), 1)
+        [completions] = generate_tokens(engine, [(prompt, seeds)], asked)
+        calls = [Call(prompt, *drawn) for drawn in zip(completions, seeds, strict=True)]
+        scores = score_calls(exact, calls, asked.sampling, engine.noise)
+        missed.append(float(torch.cat([each.margins for each in scores]).mean()))
+    assert missed[0] > 5 * missed[1]
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_it_separates_drift_from_cheats_and_proposes_valid_tolerances(tiny, tmp_path, device):
     flags = ["--device", device, "--rollouts", 384, "--max-tokens", 64, "--json"]
     report = json.loads(grail("calibrate", "--model", tiny, *flags, cwd=tmp_path).stdout)
