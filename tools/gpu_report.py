@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 import transformers
 
+from grail.bench.memory import ROLES, measure_memory
 from grail.bench.passes import Workload, measure_generate, measure_prove, measure_verify
 from grail.bench.random_model import QWEN_7B, write_random_model
 from grail.bench.train import measure_train
@@ -26,7 +27,10 @@ from grail.model.scoring import score_calls
 from grail.protocol.episode import Call
 from grail.rl.config import TrainConfig
 
-TRAINED_LAYERS = 7  # with all 28, the optimizer's state needs several GPUs
+# With all 28 layers, the optimizer's state needs several GPUs.
+TRAINED_LAYERS = 7
+PLANNED_LAYERS = 2
+WHOLE_ROLES = ("validator", "prover", "engine")
 
 
 def measure_drift(work, groups):
@@ -54,7 +58,7 @@ def measure_drift(work, groups):
     return figures
 
 
-def benchmarks(scratch, device, shape, tokens):
+def benchmarks(scratch, device, shape, tokens, **sizes):
     """Yield each benchmark's name, and the function that runs it."""
     whole = write_random_model(scratch / "whole", shape, device.torch_device)
     work = partial(Workload, whole, device, 128)
@@ -64,17 +68,21 @@ def benchmarks(scratch, device, shape, tokens):
     engine = TorchEngine(LanguageModel(device), 32)
     yield "generate", partial(measure_generate, work(tokens // 16, 3, True), engine, groups=32)
     del engine
+    yield "memory", partial(measure_memory, whole, device, WHOLE_ROLES, **sizes)
 
-    shape = shape | {"num_hidden_layers": min(TRAINED_LAYERS, shape["num_hidden_layers"])}
-    part = write_random_model(scratch / "part", shape, device.torch_device)
-    yield (
-        "train",
-        partial(measure_train, Workload(part, device, 128, tokens, 3, False), TrainConfig()),
-    )
+    def cut_to(layers):
+        fewer = {"num_hidden_layers": min(layers, shape["num_hidden_layers"])}
+        return write_random_model(scratch / str(layers), shape | fewer, device.torch_device)
+
+    work = Workload(cut_to(TRAINED_LAYERS), device, 128, tokens, 3, has_baseline=False)
+    yield "train", partial(measure_train, work, TrainConfig())
+    learners = tuple(role for role in ROLES if role not in WHOLE_ROLES)
+    small = cut_to(PLANNED_LAYERS)
+    yield "training_memory", partial(measure_memory, small, device, learners, **sizes)
 
 
-def report(device, shape=QWEN_7B, tokens=1000):
-    """Run every benchmark, and return the figures."""
+def report(device, shape=QWEN_7B, tokens=1000, **sizes):
+    """Run every benchmark, and return the figures. `sizes` are those of `measure_memory`."""
     figures = {
         "device": "cpu" if device.device == "cpu" else torch.cuda.get_device_name(device.device),
         "torch": torch.__version__,
@@ -82,7 +90,7 @@ def report(device, shape=QWEN_7B, tokens=1000):
     }
     started = time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:
-        for name, benchmark in benchmarks(Path(scratch), device.activate(), shape, tokens):
+        for name, benchmark in benchmarks(Path(scratch), device.activate(), shape, tokens, **sizes):
             figures[name] = benchmark()
             print(f"{time.monotonic() - started:.0f} s, {name}: {figures[name]}", flush=True)
             del benchmark

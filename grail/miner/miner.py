@@ -16,16 +16,18 @@ from grail.checkpoint.feed import Checkpoint, CheckpointFeed
 from grail.envs.task import Task
 from grail.generate.engine import Engine, EngineError
 from grail.generate.rollouts import GroupRequest, claim_rewards, play, schedule
+from grail.memory.sizes import Work
 from grail.miner.feedback import Feedback, Sealed
 from grail.miner.pace import ChainClock, Pace
 from grail.miner.probe import probe
 from grail.miner.prover import ProofJob, ProofResult, run_job, with_evidence
-from grail.miner.prover_pool import ProofBatcher, ProverPool, WorkerError
+from grail.miner.prover_pool import ProofBatcher, ProverPool
 from grail.miner.rig import Rig
 from grail.model.device import DeviceConfig
 from grail.model.language_model import LanguageModel
 from grail.network.subnet import Subnet
 from grail.proof import proof_for
+from grail.proof.worker import WorkerError
 from grail.protocol.commitment import SealKind
 from grail.protocol.episode import Episode, Group
 from grail.protocol.errors import ConfigError, GrailError, OutageError, SetUpError
@@ -286,6 +288,7 @@ class Miner:
         try:
             if self.rig:
                 group_size = checkpoint.revision.constants_for(policy).group_size
+                self.rig.require_memory(folder, Work.of(policy), proves)
                 self.rig.arrange(folder, policy.context_length, group_size, proves)
             loads = self.provers.load(folder) if proves else []
             self.engine.load(folder, policy.context_length)
