@@ -19,6 +19,7 @@ from grail.generate.engine import Engine
 from grail.generate.graded import GradedGroup, Rollout
 from grail.generate.launch import EnginePlan
 from grail.generate.rollouts import GroupRequest, generate_groups
+from grail.memory.roles import Training
 from grail.model.device import DeviceConfig
 from grail.model.files import resolve_model
 from grail.model.language_model import LanguageModel
@@ -32,7 +33,7 @@ from grail.rl.advantages import is_useful, rewards_differ
 from grail.rl.buffer import BufferedGroup
 from grail.rl.config import TrainConfig
 from grail.rl.limits import Limits, Stop
-from grail.rl.trainer import Trainer
+from grail.rl.trainer import Trainer, rank_count
 from grail.rl.workers import open_workers
 from grail.runtime.files import exclusive
 from grail.telemetry.events import EVENTS_FILE, Events
@@ -75,14 +76,16 @@ def run_offline(
     started = int(os.environ.get("LOCAL_WORLD_SIZE", 0))  # by torchrun, on GPUs of its choice
     asked = config.dist_nproc if "dist_nproc" in config.model_fields_set else None
     plan = EnginePlan.of(engine, device).beside(started or asked, may_move=not started)
+    ranks = plan.own_gpus or rank_count(config, device, folder)
+    engine_groups = engine.miner_batch_groups if plan.name == "torch" else 0
     with (
         exclusive(folder),
         open_events() as events,
         closing(plan.open(log_folder)) as opened,
-        open_workers(plan.device, plan.own_gpus or config.dist_nproc) as workers,
+        open_workers(plan.device, ranks) as workers,
     ):
         trainer = Trainer(workers, config, limits, folder, events)
-        OfflineLoop(run, trainer, opened, seed, folder).run()
+        OfflineLoop(run, trainer, opened, seed, folder, engine_groups).run()
     log.info("the model is in %s", folder / MODEL_FOLDER)
 
 
@@ -127,7 +130,16 @@ class OfflineLoop:
 
     _snapshot: Path  # the weights that the engine has, from the first round on
 
-    def __init__(self, run: Run, trainer: Trainer, engine: Engine, seed: int, folder: Path) -> None:
+    def __init__(
+        self,
+        run: Run,
+        trainer: Trainer,
+        engine: Engine,
+        seed: int,
+        folder: Path,
+        engine_groups: int = 0,
+    ) -> None:
+        """Plan the memory, with an embedded engine's of `engine_groups`, and start or resume."""
         self._trainer, self._engine = trainer, engine
         self._seed, self._folder = seed, folder
         source, config = resolve_model(str(run.origin)), trainer.config
@@ -155,7 +167,10 @@ class OfflineLoop:
             unrecorded = ", or a policy that it has not recorded: give its first settings once, or"
             raise ConfigError(f"{other}{':' if earlier else unrecorded} use a new --dir")
         reference = resolve_model(config.ref_model_id) if config.ref_model_id else source
-        trainer.start(run_id, source, reference if config.trainer_kl_coef else None)
+        used = reference if config.trainer_kl_coef else None
+        training = Training.of(trainer, policy, source, used, run.config.evaluated_samples)
+        training.offline(engine_groups, self._scores_rounds).require(trainer.workers)
+        trainer.start(run_id, source, used)
         trainer.resume()
         (folder / EVENTS_FILE).touch()  # which marks the folder as a run's
         experiment.write(folder, run.mix)
@@ -249,20 +264,22 @@ class OfflineLoop:
         return groups
 
     @property
-    def _is_on_policy(self) -> bool:
-        """Whether one step uses up the next round, on the very weights that draw it."""
-        trainer, config = self._trainer, self._trainer.config
+    def _scores_rounds(self) -> bool:
+        """Whether rounds need scoring, since weights that did not draw them may learn from them."""
+        config = self._trainer.config
         return (
-            config.trainer_steps_per_window == config.trainer_max_uses == 1
-            and not (config.is_diloco or trainer.progress.buffer.entries)
+            self._run.config.trainer_score_rounds
+            or config.is_diloco
+            or max(config.trainer_steps_per_window, config.trainer_max_uses) > 1
             # In fp32 the learner computes with its masters, and the engine has their rounding.
-            and trainer.device.torch_dtype == torch.bfloat16
+            or self._trainer.device.torch_dtype != torch.bfloat16
         )
 
     def _keep(self, number: int, groups: Sequence[GradedGroup]) -> list[BufferedGroup]:
         """Store a round's rollouts, and return its useful groups. Only those may be scored."""
         trainer, useful, kept = self._trainer, [], list[Rollout]()
-        skips_scoring = self._is_on_policy and not self._run.config.trainer_score_rounds
+        # A save from other settings may have left groups, which would share the step.
+        skips_scoring = not (self._scores_rounds or trainer.progress.buffer.entries)
         for graded in groups:
             rollouts = graded.rollouts(window=number)
             has_use = is_useful(trainer.config.adv_estimator, graded.rewards)

@@ -183,6 +183,7 @@ class Placed(Exception):
         ("calibrate", {"GRAIL_PIPELINE_ENGINE_GPU": "0"}, ("cuda:1",), "0"),
         ("calibrate", {}, ("cuda:2",), "0,1"),
         ("train --offline", {}, ("cuda:2", 2), "0,1"),
+        ("train --offline --engine torch", {}, ("cuda", 4), ""),
         ("train --offline", {"GRAIL_DIST_NPROC": "2"}, ("cuda:0", 2), "2,3"),
         ("train --offline", {"GRAIL_PIPELINE_ENGINE_GPU": "0,1,2"}, ("cuda:3", 1), "0,1,2"),
         ("train --offline", {"LOCAL_WORLD_SIZE": "3"}, ("cuda:0", 3), "3"),
@@ -207,7 +208,7 @@ def test_the_commands_keep_their_models_off_the_servers_gpus(
     result = CliRunner().invoke(app, flags, env={"GRAIL_GEN_MAX_TOKENS": "8"})
     assert isinstance(result.exception, Placed), result.exception
     assert result.exception.args == ours
-    assert [",".join(call.args[0].gpus) for call in launched.call_args_list] == [servers]
+    assert " ".join(",".join(call.args[0].gpus) for call in launched.call_args_list) == servers
 
 
 def test_a_model_that_no_server_holds_is_named(plan):

@@ -198,6 +198,13 @@ def test_a_stop_before_an_unscored_rounds_step_resumes_bit_for_bit(tiny, tmp_pat
     assert whole == ended
 
 
+def test_a_run_that_would_not_fit_is_refused_before_its_learner_loads(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("grail.model.device._free_on_host", lambda *_: 1)
+    monkeypatch.delattr(Trainer, "start")
+    with pytest.raises(ConfigError, match=r"the trainer .* needs"):
+        offline(tiny, tmp_path, Limits(1))
+
+
 def test_a_run_has_the_id_that_the_first_release_gave_it(tmp_path):
     sample = shutil.copytree(Path(__file__).parents[1] / "samples" / "first", tmp_path / "sample")
     subnet = connect_local(sample, Hotkey.from_seed(tagged_hash("test-key", "trainer")))
