@@ -198,11 +198,15 @@ def test_a_stop_before_an_unscored_rounds_step_resumes_bit_for_bit(tiny, tmp_pat
     assert whole == ended
 
 
-def test_a_run_that_would_not_fit_is_refused_before_its_learner_loads(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("grail.model.device._free_on_host", lambda *_: 1)
+@pytest.mark.parametrize(("device", "has_copy"), [(CPU, True), (CPU_BF16, False)])
+def test_memory_is_planned_before_the_learner_loads(tiny, tmp_path, monkeypatch, device, has_copy):
+    def refuse(training, _):
+        raise ConfigError(f"offline {training.is_offline}, with a copy {training.rescores}")
+
+    monkeypatch.setattr("grail.memory.roles.Training.require", refuse)
     monkeypatch.delattr(Trainer, "start")
-    with pytest.raises(ConfigError, match=r"the trainer .* needs"):
-        offline(tiny, tmp_path, Limits(1))
+    with pytest.raises(ConfigError, match=f"offline True, with a copy {has_copy}"):
+        offline(tiny, tmp_path, Limits(1), WorkerGroup(device))
 
 
 def test_a_run_has_the_id_that_the_first_release_gave_it(tmp_path):
