@@ -97,7 +97,7 @@ def score_kernel(
     seeds_ptr: tl.tensor,
     positions_ptr: tl.tensor,
     results_ptr: tl.tensor,
-    vocabulary: tl.tensor,
+    vocabulary: tl.constexpr,
     noise: tl.constexpr,
     block: tl.constexpr,
 ) -> None:

@@ -129,9 +129,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from grail.model.head_kernel import BLOCK, WARPS, gradient_kernel, score_kernel
 
-score = "*fp32 *i64 *fp64 *i64 *i64 *fp32 i32 constexpr constexpr"
+score = "*fp32 *i64 *fp64 *i64 *i64 *fp32 constexpr constexpr constexpr"
 for kernel, types, constants in [
-    *((score_kernel, score, {"noise": noise}) for noise in ("sglang", "vllm", None)),
+    *((score_kernel, score, {"vocabulary": 151_936, "noise": n}) for n in ("sglang", "vllm", None)),
     (gradient_kernel, "*fp32 *i64 *fp32 *bf16 i32 constexpr", {}),
 ]:
     signature = dict(zip(kernel.arg_names, types.split(), strict=True))
