@@ -1,6 +1,7 @@
 """Reading every sealed byte of a submission, to find how much of it has been delivered."""
 
 import hashlib
+import threading
 from collections.abc import Callable
 from functools import partial
 
@@ -14,6 +15,8 @@ from grail.submissions.reader import BrokenSealError, Source, Submission, parsin
 
 SPAN_BYTES = 2 << 20  # of one read, unless it is of one group
 _SPAN_GROUPS = 256  # so that tiny groups cannot make one turn at the lock a long one
+# Hashing frees the interpreter, so it can use other cores. Many threads would fight to get it back.
+_hashing = threading.Semaphore(2)
 
 Numbers = NDArray[np.intp]
 
@@ -119,15 +122,19 @@ class Delivery:
         places = self.submission.places[numbers].tolist()
         (part, start, _, _), (_, last, last_length, _) = places[0], places[-1]
         data = memoryview(source.read_range(part_name(part), start, last + last_length - start))
-        with parsing:
+        sealed = {}
+        with _hashing:
             for number, (_, offset, length, digest) in zip(numbers, places, strict=True):
                 group = data[offset - start :][:length]
                 if len(group) == length and hashlib.sha256(group).digest() == digest:
-                    try:
-                        self.submission.require_work(number, bytes(group))
-                        found[number] = group
-                    except MalformedError as error:  # these are the very bytes that were sealed
-                        self._end_at(number, error)
+                    sealed[number] = group
+        with parsing:
+            for number, group in sealed.items():
+                try:
+                    self.submission.require_work(number, bytes(group))
+                    found[number] = group
+                except MalformedError as error:  # these are the very bytes that were sealed
+                    self._end_at(number, error)
         if lacking := self._lacking(span, found):
             raise BrokenSealError(f"group {min(lacking)} is not the one that was sealed")
 

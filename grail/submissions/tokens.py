@@ -1,6 +1,7 @@
 """Format 2 of a submission: each group as its sampled tokens, packed, and little else."""
 
 import struct
+from itertools import accumulate
 from typing import Annotated, ClassVar, Literal, cast
 
 import numpy as np
@@ -15,10 +16,12 @@ from grail.submissions.manifest import GroupEntry, Manifest
 
 ROLES = (ASSISTANT,)
 _HEADER = struct.Struct("<BH")  # bits a token, slots
-_CALL = np.dtype([("role", "u1"), ("prompt", "<u4"), ("hash", "V16"), ("tokens", "<u4")])
+_CALL = struct.Struct("<BI16sI")  # role, prompt length, prompt hash, sampled tokens
 _MAX_BITS = 24
 _MAX_LENGTH = 2**20  # of any context
 _NO_TOKENS = np.empty(0, np.int32)
+
+_Calls = list[tuple[int, int, bytes, int]]
 
 
 class WorkEntry(GroupEntry):
@@ -45,7 +48,7 @@ class TokenManifest(Manifest):
 
     @staticmethod
     def max_group_bytes(context_length: int, group_size: int) -> int:
-        return _HEADER.size + group_size * (2 + _CALL.itemsize + context_length * _MAX_BITS // 8)
+        return _HEADER.size + group_size * (2 + _CALL.size + context_length * _MAX_BITS // 8)
 
     @staticmethod
     def require_work(data: bytes, work: int, policy: Policy) -> None:
@@ -59,10 +62,10 @@ class TokenManifest(Manifest):
 
     @staticmethod
     def encode_group(group: Group) -> bytes:
-        calls = np.zeros(len(group.calls), _CALL)
-        for index, call in enumerate(group.calls):
+        calls = b""
+        for call in group.calls:
             prompt = call.prompt_digest or PromptDigest.of(call.prompt)
-            calls[index] = (ROLES.index(call.role), *prompt, len(call.completion))
+            calls += _CALL.pack(ROLES.index(call.role), *prompt, len(call.completion))
         tokens = np.concatenate([call.completion for call in group.calls]).astype("<u4")
         bits = max(1, int(tokens.max()).bit_length())
         unpacked = np.unpackbits(tokens.view(np.uint8).reshape(-1, 4), 1, bits, "little")
@@ -72,12 +75,13 @@ class TokenManifest(Manifest):
 
     @staticmethod
     def decode_group(number: int, data: bytes, group_size: int) -> Group:
-        counts, calls, packed = _read_sections(data, group_size)
-        tokens = _unpack(packed, data[0], int(calls["tokens"].sum()))
+        counts, calls, start = _read_sections(data, group_size)
+        ends = list(accumulate(call[-1] for call in calls))
+        tokens = _unpack(data[start:], data[0], ends[-1])
         decoded = (
             Call(_NO_TOKENS, sampled, role=ROLES[role], prompt_digest=PromptDigest(length, digest))
             for (role, length, digest, _), sampled in zip(
-                calls.tolist(), np.split(tokens, np.cumsum(calls["tokens"])[:-1]), strict=True
+                calls, np.split(tokens, ends[:-1]), strict=True
             )
         )
         episodes = (Episode(tuple(next(decoded) for _ in range(count))) for count in counts)
@@ -86,33 +90,34 @@ class TokenManifest(Manifest):
 
 def call_lengths(data: bytes, group_size: int) -> list[tuple[int, int]]:
     """Return each call's prompt length and sampled tokens, without unpacking a group."""
-    lengths: list[tuple[int, int]] = _read_sections(data, group_size)[1][
-        ["prompt", "tokens"]
-    ].tolist()
-    return lengths
+    return [(prompt, tokens) for _, prompt, _, tokens in _read_sections(data, group_size)[1]]
 
 
-def _read_sections(data: bytes, group_size: int) -> tuple[list[int], NDArray[np.void], bytes]:
-    """Return each slot's number of calls, the calls, and the packed tokens."""
+def _read_sections(data: bytes, group_size: int) -> tuple[tuple[int, ...], _Calls, int]:
+    """Return each slot's number of calls, the calls, and where the packed tokens start.
+
+    This runs on every group of a subnet, and at their sizes plain Python is faster than numpy.
+    """
     start = _HEADER.size + 2 * group_size
     if len(data) < start:
         raise MalformedError("the group ends in its header")
     bits, slots = _HEADER.unpack_from(data)
     if not 1 <= bits <= _MAX_BITS or slots != group_size:
         raise MalformedError(f"the group has {slots} slots, not {group_size}, or {bits}-bit tokens")
-    counts = np.frombuffer(data, "<u2", slots, _HEADER.size).tolist()
-    end = start + sum(counts) * _CALL.itemsize
+    counts = struct.unpack_from(f"<{slots}H", data, _HEADER.size)
+    end = start + sum(counts) * _CALL.size
     if not min(counts) or len(data) < end:
         raise MalformedError("the group does not have the stated calls, one or more in each slot")
-    calls = np.frombuffer(data, _CALL, sum(counts), start)
-    for name in ("prompt", "tokens"):
-        if not 1 <= calls[name].min() <= calls[name].max() <= _MAX_LENGTH:
+    calls: _Calls = list(_CALL.iter_unpack(data[start:end]))
+    roles, prompts, _, tokens = zip(*calls, strict=True)
+    for name, lengths in (("prompt", prompts), ("tokens", tokens)):
+        if not 1 <= min(lengths) <= max(lengths) <= _MAX_LENGTH:
             raise MalformedError(f"a call's length of {name} is not from 1 to {_MAX_LENGTH:,}")
-    if calls["role"].max() >= len(ROLES):
+    if max(roles) >= len(ROLES):
         raise MalformedError("a call has a role that the task does not")
-    if len(data) - end != -(-int(calls["tokens"].sum()) * bits // 8):
+    if len(data) - end != -(-sum(tokens) * bits // 8):
         raise MalformedError("the group does not have the stated number of tokens")
-    return counts, calls, data[end:]
+    return counts, calls, end
 
 
 def _unpack(packed: bytes, bits: int, count: int) -> Tokens:
