@@ -3,15 +3,18 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
+
+from pydantic import RootModel
 
 from grail.checkpoint.feed import NoCheckpointError
+from grail.checkpoint.manifest import CheckpointManifest, Lineage
 from grail.checkpoint.weights import Weights
 from grail.envs.registry import require_runnable
 from grail.envs.sandbox import require_sandbox
 from grail.generate.config import EngineConfig
 from grail.model.device import DeviceConfig, require_devices
-from grail.model.files import resolve_model
+from grail.model.files import CONFIG_FILE, resolve_model
 from grail.network.live.chain import LiveChain, SubnetLimits
 from grail.network.live.rpc import is_public
 from grail.network.subnet import Subnet
@@ -19,7 +22,9 @@ from grail.node import checks, connect
 from grail.node.config import NodeConfig, Role
 from grail.node.state import state_folder
 from grail.protocol.commitment import Commitment
-from grail.protocol.errors import ConfigError, GrailError, OutageError
+from grail.protocol.errors import ConfigError, GrailError, MalformedError, OutageError
+from grail.protocol.hashing import sha256_hex
+from grail.protocol.schema import parse_json
 from grail.rl.config import TrainConfig
 from grail.runtime.files import expand_home
 from grail.trainer.config import RunConfig
@@ -29,6 +34,7 @@ if TYPE_CHECKING:
     from grail.trainer.run import Run
 
 _WARNING = "warning: "
+_CONFIG_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -74,6 +80,10 @@ class Doctor:
         yield online("clock", lambda: checks.clock(self._reader), "chain")
         yield online("beacon", self._beacon, "chain")
         yield online("checkpoint", self._checkpoint, "chain")
+        if role == "validator":
+            yield online("audit", self._audit, "gpu", "checkpoint")
+        if role == "miner" and config.device != "cpu":
+            yield online("split", self._split, "engine", "checkpoint")
         if is_live:
             yield check("jurisdiction", self._jurisdiction)
         if is_live and role != "validator":
@@ -127,6 +137,31 @@ class Doctor:
         return cast(LiveChain, self._reader.chain).limits()  # asked only on the live network
 
     @cached_property
+    def _lineage(self) -> Lineage:
+        subnet = self._reader
+        return connect.open_feed(self.node, subnet).as_of(subnet.chain.finalized())
+
+    @cached_property
+    def _manifest(self) -> CheckpointManifest:
+        return next(iter(self._lineage)).manifest
+
+    @cached_property
+    def _model_config(self) -> dict[str, Any]:
+        """The newest anchor's `config.json`. Deltas have none to read alone, and keep its shape."""
+        lineage = self._lineage
+        anchors = (each for each in lineage if each.manifest.is_anchor)
+        if not (anchor := next(anchors, None)):
+            raise OutageError(
+                "no anchor that the checkpoint rests on is published: tell the trainer"
+            )
+        data = lineage.bucket.read(anchor.link.prefix + CONFIG_FILE, _CONFIG_BYTES)
+        if sha256_hex(data) != anchor.manifest.files[CONFIG_FILE].sha256:
+            raise MalformedError(
+                f"{CONFIG_FILE} does not have its manifest's hash: tell the trainer"
+            )
+        return parse_json(RootModel[dict[str, Any]], data, CONFIG_FILE).root
+
+    @cached_property
     def _run(self) -> "Run":
         from grail.trainer.run import Run
 
@@ -164,6 +199,34 @@ class Doctor:
             return f"{_WARNING}{plan.name} can mine revision 2 only. Under revision 1, {error}"
         layout = plan.layout
         return f"{plan.name} on GPUs {layout.servers}, proofs on {layout.provers} under revision 1"
+
+    def _audit(self) -> str:
+        """Time a pass of the checkpoint's shape, and hold that against the policy's audit."""
+        import torch
+
+        from grail.ops.capacity import audit_advice, audit_rate
+
+        chain, policy = self._reader.chain, self._manifest.policy
+        try:
+            rate = audit_rate(self.validator.devices(self.node), self._model_config, policy)
+        except torch.OutOfMemoryError:
+            return f"{_WARNING}not timed, for lack of memory: stop whatever else uses the GPUs"
+        miners = len(chain.metagraph(chain.finalized()).neurons)
+        advice = audit_advice(rate, policy, self._reader.constants, miners)
+        return _WARNING * advice.is_warning + advice.text
+
+    def _split(self) -> str:
+        from grail.generate.launch import EnginePlan
+        from grail.generate.layout import Footprint
+        from grail.ops.capacity import split_advice
+
+        manifest, policy = self._manifest, self._manifest.policy
+        if policy.market:
+            return "the subnet's revision has no proof pass"
+        size = self._reader.constants.group_size
+        model = Footprint(self._model_config, manifest.size, policy.context_length, size)
+        advice = split_advice(EnginePlan.of(self.engine, self.node), model)
+        return _WARNING * advice.is_warning + advice.text
 
     def _model(self) -> str:
         """Open the model and its task as the trainer would, but on the CPU."""
@@ -267,10 +330,9 @@ class Doctor:
 
     def _checkpoint(self) -> str:
         """Check the newest checkpoint by its manifest alone, and note its size."""
-        subnet, preset = self._reader, self._reader.constants.preset
-        feed = connect.open_feed(self.node, subnet)
+        preset = self._reader.constants.preset
         try:
-            manifest = next(iter(feed.as_of(subnet.chain.finalized()))).manifest
+            manifest = self._manifest
         except NoCheckpointError as error:
             if self.role == "trainer":
                 return "none yet"

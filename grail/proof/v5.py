@@ -83,9 +83,17 @@ class ProofV5(Proof):
 
     def check_evidence(self, claim: Claim, scores: Scores, states: Tensor) -> Findings:
         evidence, own = evidence_of(claim.episode), raw_logprobs(scores)
-        positions = [index - len(claim.call.prompt) for index in _challenged(claim)]
+        start, indices = len(claim.call.prompt), _challenged(claim)
+        positions = [index - start for index in indices]
         findings = {
-            "sketch": _check_sketch(claim, states),
+            "sketch": _check_sketch(
+                evidence.sketch,
+                start + len(own),
+                states,
+                claim.assignment.randomness,
+                indices,
+                start,
+            ),
             "logprobs": check_logprobs(evidence.logprobs, own, positions, LOGPROB_LIMIT),
         }
         if self.sampling and self.stop_ids is not None:
@@ -238,16 +246,22 @@ def _challenged(claim: Claim) -> list[int]:
     return challenge_indices(np.concatenate((prompt, completion)), len(prompt), claim.challenge)
 
 
-def _check_sketch(claim: Claim, states: Tensor) -> Breach | None:
-    """`states` are those at the challenged indices."""
-    sketch, prompt_length = evidence_of(claim.episode).sketch, len(claim.call.prompt)
-    if len(sketch) != 4 * (prompt_length + len(claim.call.completion)):
+def _check_sketch(
+    sketch: bytes,
+    length: int,
+    states: Tensor,
+    randomness: bytes,
+    indices: list[int],
+    prompt_length: int,
+) -> Breach | None:
+    """`states` are those at `indices`, which count from the start of a sequence of `length`."""
+    if len(sketch) != 4 * length:
         return Breach(check="sketch", detail="not one value for each token", conclusive=True)
     claims = np.frombuffer(sketch, "<i4")
     if claims.min() < 0 or claims.max() >= MODULUS:
         return Breach(check="sketch", detail="a value is outside the field", conclusive=True)
-    own = np.frombuffer(make_sketch(states, claim.assignment.randomness), "<i4")
-    for index, value in zip(_challenged(claim), own.tolist(), strict=True):
+    own = np.frombuffer(make_sketch(states, randomness), "<i4")
+    for index, value in zip(indices, own.tolist(), strict=True):
         distance, limit = sketch_distance(int(claims[index]), value), sketch_tolerance(index)
         if distance > limit:
             return Breach(

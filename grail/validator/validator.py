@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn, TypeVar
 
 from grail.checkpoint.feed import Checkpoint, CheckpointFeed, NoCheckpointError
-from grail.model.device import DeviceConfig, every_device, require_devices
+from grail.model.device import DeviceConfig
 from grail.model.language_model import LanguageModel
 from grail.network.subnet import Subnet
 from grail.protocol.errors import (
@@ -292,9 +292,7 @@ def open_validator(
     events: Events,
 ) -> Iterator[Validator]:
     """Yield a validator with its history in `state_dir`. Several devices get a process each."""
-    listed = config.validator_devices or [device.device]
-    require_devices(listed)
-    devices = [device.on(name) for each in listed for name in every_device(each)]
+    devices = config.devices(device)
     with ExitStack() as stack:
         path = state_dir / "history.sqlite"
         history = stack.enter_context(closing(History(path, subnet.constants)))

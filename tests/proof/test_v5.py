@@ -56,9 +56,11 @@ def test_tolerance():
 def test_verdicts_at_the_tolerances_edge(edge):
     case, position = SKETCHES["cases"][edge["case"]], edge["position"]
     assert v5.sketch_distance(edge["claimed"], case["sketch"]) == edge["distance"]
-    states = torch.tensor(case["hidden"]).expand(position + 1, -1)
+    states = torch.tensor(case["hidden"])[None]
     claims = np.full(position + 1, edge["claimed"], "<i4").tobytes()
-    breach = v5._check_sketch(claims, states, unhex(case["randomness"]), [position], 0)
+    breach = v5._check_sketch(
+        claims, position + 1, states, unhex(case["randomness"]), [position], 0
+    )
     assert (breach is None) == edge["accepted"]
 
 
