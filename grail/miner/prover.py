@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from grail.memory.roles import require_scorer
 from grail.model.language_model import LanguageModel
 from grail.proof import Proof
 from grail.protocol.episode import Call, Evidence, Floats, Group
@@ -54,6 +55,7 @@ def with_evidence(group: Group, evidence: Sequence[Evidence]) -> Group:
 def run_job(model: LanguageModel, job: ProofJob | Path) -> list[ProofResult]:
     """Load the job's checkpoint, and prove its calls. A path is only a checkpoint to load."""
     if isinstance(job, Path):
+        require_scorer("a prover", model.device_config, job, None)  # it halves what does not fit
         model.load(job)
         return []
     model.load(job.checkpoint)

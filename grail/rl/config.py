@@ -48,7 +48,12 @@ class TrainConfig(Config):
     trainer_compile: bool = setting(False, "`torch.compile` the MLPs and norms, on padded rows")
     trainer_liger: bool = setting(False, "Liger's kernels. Needs `liger-kernel`")
     trainer_flash_attention_4: bool = setting(False, "Needs `flash-attn-4`, and Hopper or newer")
-    dist_nproc: int = setting(1, "Ranks on this host, a GPU each. Not for `torchrun`", ge=1, le=64)
+    dist_nproc: int = setting(
+        1,
+        "Ranks on this host, a GPU each. Unset, [all that are visible](trainer.md#strategies)",
+        ge=1,
+        le=64,
+    )
     dist_strategy: Annotated[Strategy, AnyCase] = setting(
         "fsdp2", "Or `ddp`, `diloco`, `pulse_diloco`"
     )
@@ -80,6 +85,11 @@ class TrainConfig(Config):
         if self.trainer_max_staleness is not None:
             return self.trainer_max_staleness
         return _STALE_CHECKPOINTS * max(self.sync_interval, self.trainer_steps_per_window)
+
+    def recomputes(self, device: str) -> bool:
+        """Return whether each layer is computed again in the backward pass."""
+        chosen = self.trainer_activation_checkpointing
+        return device != "cpu" if chosen is None else chosen
 
     def check(self) -> None:
         """Raise `ConfigError` if these settings contradict each other."""

@@ -157,6 +157,9 @@ class RunConfig(PolicyConfig, GraderConfig):
     trainer_eval_windows: int = setting(20, "Windows between evaluations. 0 is never", ge=0)
     trainer_eval_problems: int = setting(64, "Held-out problems in one", ge=1, le=100_000)
     trainer_eval_samples: int = setting(4, "Samples of each", ge=1, le=256)
+    trainer_score_rounds: bool = setting(
+        False, "Offline, score on-policy groups too, for `mismatch` and an export's `logprobs`"
+    )
     trainer_keep_checkpoints: int = setting(
         16, "The newest checkpoints that stay [fetchable](checkpoints.md#retention)", ge=4
     )
@@ -166,3 +169,8 @@ class RunConfig(PolicyConfig, GraderConfig):
     trainer_keep_manifests: int = setting(
         1000, "The newest checkpoints that stay [listed](checkpoints.md#retention)", ge=1
     )
+
+    @property
+    def evaluated_samples(self) -> int:
+        """The samples of a held-out problem, or 0 if there is no evaluation."""
+        return self.trainer_eval_samples if self.trainer_eval_windows else 0
