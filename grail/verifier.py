@@ -222,7 +222,7 @@ def _rows_on_cpu(hidden_states: Tensor, places: Sequence[Indices]) -> Sequence[T
     rows = torch.empty(0)
     if len(every):
         rows = hidden_states[to_device(every, hidden_states.device)].cpu()
-    return rows.split([len(each) for each in places])
+    return torch.split(rows, [len(each) for each in places])
 
 
 def check_signature(hotkey: str, message: bytes, signature: bytes) -> Breach | None:

@@ -7,6 +7,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
 from functools import partial
 from threading import Semaphore
+from typing import Any
 
 import torch
 
@@ -82,7 +83,8 @@ class Batcher:
         return bool(self._idle) and len(self._running) < 2 * len(self._verifiers)
 
     def _wait(self) -> None:
-        wait([*self._scoring, *self._running], return_when=FIRST_COMPLETED)  # type: ignore[misc]
+        futures: list[Future[Any]] = [*self._scoring, *self._running]
+        wait(futures, return_when=FIRST_COMPLETED)
         self._collect()
 
     def _collect(self) -> None:

@@ -91,6 +91,12 @@ def test_the_doctor_times_every_layer_of_the_policys_shape_without_its_weights(
     assert found.status == "failed" and "hash" in found.detail
 
 
+@pytest.mark.gpu
+def test_the_doctor_times_a_gpu(net):
+    found = findings(net, "validator", device="cuda")["audit"]
+    assert found.status == "ok" and "tokens a second" in found.detail
+
+
 def test_gpus_of_one_kind_are_timed_once_and_cpu_workers_count_once(gpus, monkeypatch):
     timed = []
     monkeypatch.setattr("grail.ops.capacity.scoring_rate", lambda d, *_: timed.append(d) or 10)

@@ -18,7 +18,7 @@ from grail.validator.config import ValidatorConfig
 from grail.validator.validator import open_validator
 from grail.validator.workers import WorkerModel
 from grail.verifier import Verifier
-from tests.support.models import CPU
+from tests.support.models import CPU, CPU_BF16
 from tests.support.net import Net
 
 
@@ -153,11 +153,14 @@ def test_the_next_batch_is_scored_while_the_last_is_graded(net, passes, monkeypa
 
 
 @contextmanager
-def on_two_workers(net):
-    stepped, config = net.validator("workers"), ValidatorConfig(validator_devices=("cpu", "cpu"))
+def on_two_workers(net, device=CPU):
+    stepped = net.validator("workers")
+    config = ValidatorConfig(validator_devices=(device.device,) * 2)
     state = net.state("workers") / "own"
     state.mkdir()
-    with open_validator(stepped.subnet, stepped.feed, config, CPU, state, stepped.events) as opened:
+    with open_validator(
+        stepped.subnet, stepped.feed, config, device, state, stepped.events
+    ) as opened:
         yield opened
 
 
@@ -205,6 +208,15 @@ def test_workers_verify_at_once_and_their_deaths_cost_nobody(net, monkeypatch, c
         assert "cannot be checked" in caplog.text
         pids = [model.worker.pid for model in validator.models]
     assert len({os.getpid(), *pids}) == 3 and not any(map(psutil.pid_exists, pids))
+
+
+@pytest.mark.gpu
+def test_workers_on_a_gpu_pay_the_honest_and_fail_the_cheat(net):
+    for miner in (net.miner("honest"), net.miner("cheat", MINERS["cold"])):
+        miner.mine(30)
+    with on_two_workers(net, CPU_BF16.on("cuda")) as validator:
+        report = net.report(validator)
+    assert net.audit_of(report, "honest").credit and list(report.gated) == [net.address("cheat")]
 
 
 def test_a_worker_that_stays_dead_fails_nobody_and_the_audit_ends_on_time(net, monkeypatch):
