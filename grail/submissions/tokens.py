@@ -71,7 +71,7 @@ class TokenManifest(Manifest):
         unpacked = np.unpackbits(tokens.view(np.uint8).reshape(-1, 4), 1, bits, "little")
         counts = np.array([len(episode.calls) for episode in group.episodes], "<u2")
         packed = np.packbits(unpacked, bitorder="little")
-        return _HEADER.pack(bits, len(counts)) + b"".join(map(bytes, (counts, calls, packed)))
+        return _HEADER.pack(bits, len(counts)) + counts.tobytes() + calls + packed.tobytes()
 
     @staticmethod
     def decode_group(number: int, data: bytes, group_size: int) -> Group:
