@@ -166,11 +166,11 @@ class HeadOutput:
 
     @cached_property
     def _blocks(self) -> Tensor:
-        """The logits as [rows, blocks, `_BLOCK`], padded with -inf."""
-        logits = self.logits
-        if padding := -len(self._head) % _BLOCK:
+        """The logits as [rows, blocks, block size], padded with -inf."""
+        logits, size = self.logits, min(_BLOCK, len(self._head))
+        if padding := -len(self._head) % size:
             logits = torch.nn.functional.pad(logits, (0, padding), value=-torch.inf)
-        return logits.view(len(logits), -1, _BLOCK)
+        return logits.view(len(logits), -1, size)
 
     @cached_property
     def _block_maxima(self) -> Tensor:
@@ -179,9 +179,10 @@ class HeadOutput:
     @cached_property
     def _top(self) -> Tensor:
         """The ids of each row's largest logits, which lie in the blocks with the largest maxima."""
-        best = self._block_maxima.topk(min(_REFINED, self._blocks.shape[1])).indices
+        _, count, size = self._blocks.shape
+        best = self._block_maxima.topk(min(_REFINED, count)).indices
         places = self._blocks[self._rows[:, None], best].flatten(1).topk(_REFINED).indices
-        return best.gather(1, places // _BLOCK) * _BLOCK + places % _BLOCK
+        return best.gather(1, places // size) * size + places % size
 
     def _exact(self, rows: Tensor, tokens: Tensor) -> Tensor:
         return (self._hidden_states[rows] * self._head[tokens].float()).sum(dim=-1)
