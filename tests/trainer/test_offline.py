@@ -198,6 +198,17 @@ def test_a_stop_before_an_unscored_rounds_step_resumes_bit_for_bit(tiny, tmp_pat
     assert whole == ended
 
 
+@pytest.mark.parametrize(("device", "has_copy"), [(CPU, True), (CPU_BF16, False)])
+def test_memory_is_planned_before_the_learner_loads(tiny, tmp_path, monkeypatch, device, has_copy):
+    def refuse(training, _):
+        raise ConfigError(f"offline {training.is_offline}, with a copy {training.rescores}")
+
+    monkeypatch.setattr("grail.memory.roles.Training.require", refuse)
+    monkeypatch.delattr(Trainer, "start")
+    with pytest.raises(ConfigError, match=f"offline True, with a copy {has_copy}"):
+        offline(tiny, tmp_path, Limits(1), WorkerGroup(device))
+
+
 def test_a_run_has_the_id_that_the_first_release_gave_it(tmp_path):
     sample = shutil.copytree(Path(__file__).parents[1] / "samples" / "first", tmp_path / "sample")
     subnet = connect_local(sample, Hotkey.from_seed(tagged_hash("test-key", "trainer")))
