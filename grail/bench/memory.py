@@ -112,10 +112,12 @@ class Rehearsal:
         return model
 
     def _calls(self, work: Work, seed: int = 0) -> list[Call]:
-        draw = partial(np.random.default_rng(seed).integers, self._shape.vocabulary, dtype=np.int32)
-        prompt, length = draw(size=work.prompt_tokens), work.completion_tokens
+        rng, ids = np.random.default_rng(seed), self._shape.vocabulary
+        length = work.completion_tokens
+        prompt = rng.integers(ids, size=work.prompt_tokens, dtype=np.int32)
+        rows = rng.integers(ids, size=(work.episodes, length), dtype=np.int32)
         logprobs = np.full(length, -10, np.float32)
-        return [Call(prompt, draw(size=length), n, logprobs=logprobs) for n in range(work.episodes)]
+        return [Call(prompt, row, n, logprobs=logprobs) for n, row in enumerate(rows)]
 
     def _score(self, role: str, work: Work, model: LanguageModel | None = None) -> None:
         model, calls, sampling = model or self._loaded(), self._calls(work), _sampling(work)
@@ -176,7 +178,7 @@ def _watching(device: torch.device) -> Iterator[list[int]]:
         yield peaks
         peaks.append(torch.cuda.max_memory_allocated(device) - before)
         return
-    profiler: Any = torch.autograd.profiler.profile(profile_memory=True)  # type: ignore[no-untyped-call]
+    profiler: Any = torch.autograd.profiler.profile(profile_memory=True)
     _compute(profiler.__enter__)
     try:
         with patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):  # or other threads would load

@@ -55,7 +55,7 @@ class DeviceConfig(Config):
 
     def on(self, device: str) -> "DeviceConfig":
         """Return the same settings on another device."""
-        return DeviceConfig(**dict(DeviceConfig.of(self)) | {"device": device})
+        return DeviceConfig.model_validate(dict(DeviceConfig.of(self)) | {"device": device})
 
     def activate(self) -> "DeviceConfig":
         """Check the device and limit this process's threads. Returns these settings alone."""

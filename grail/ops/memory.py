@@ -49,8 +49,8 @@ def check_memory(
         elif role == "miner":
             placed = list(_miner(shape, policy, device, engine))
         else:
-            names = validator.validator_devices or every_device(device.device)
-            placed = [(scorer_need("the validator", shape, device, Work.of(policy)), names)]
+            own = validator.validator_devices or every_device(device.device)
+            placed = [(scorer_need("the validator", shape, device, Work.of(policy)), own)]
 
     lines, fits = [], True
     for need, names in placed:

@@ -117,7 +117,7 @@ class OuterOptimizer:
         for master, agreed, momenta, *residual in self._pieces(self._momenta, self.residuals):
             with self._staged(agreed) as parameter, self._staged(momenta) as velocity:
                 if residual:
-                    total = self._sum_gated(parameter, *residual, next(lengths))
+                    total = self._sum_gated(parameter, residual[0], next(lengths))
                 else:
                     total = self._sum_dense(parameter - master.to(self._device))
                 mean = total.div_(self._world.size)
