@@ -3,6 +3,7 @@
 import json
 import tempfile
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,6 +13,7 @@ from typer import Option
 
 from grail.cli.options import ColumnsFlag, Config, Device, EngineFlag, EngineUrls, Json, Model
 from grail.cli.settings import DEFAULT_MODEL, BenchSettings, load_settings
+from grail.model.device import DeviceConfig
 
 if TYPE_CHECKING:
     from grail.bench.passes import Workload
@@ -120,10 +122,14 @@ def generate(
         pipeline_url=engine_url or None,
     )
     from grail.bench.passes import measure_generate
-    from grail.generate.launch import open_engine
+    from grail.generate.launch import EnginePlan
 
     work = _workload(settings, prompt_tokens, completion_tokens, repeats, baseline)
-    with open_engine(settings, settings, settings.cache_dir) as opened:
+    plan = EnginePlan.of(settings, settings)
+    if baseline:  # a server leaves it no room
+        plan = plan.beside()
+        work = replace(work, device=DeviceConfig.of(plan.device))
+    with closing(plan.open(settings.cache_dir)) as opened:
         _print(measure_generate(work, opened, groups), as_json)
 
 

@@ -100,6 +100,11 @@ class Doctor:
         )
         yield online("record", lambda: checks.record(self._writer, role), "registration", "keys")
         yield check("disk", self._disk)
+        needs = ["gpu", "model" if role == "trainer" else "checkpoint"]
+        if role == "miner":
+            needs.append("engine")
+        is_named = role == "trainer" and "model" in self._passed and self._checkpoint_bytes
+        yield (self._check_after if is_named else online)("memory", self._memory, *needs)
 
     def _check(self, name: str, check: Callable[[], str]) -> Finding:
         try:
@@ -305,6 +310,14 @@ class Doctor:
             )
             state = state_folder(self.node, self.role, address), size
         return checks.disk(self.node.cache_dir, self._checkpoint_bytes, state)
+
+    def _memory(self) -> str:
+        from grail.ops.memory import check_memory
+
+        configs = (self.node, self.engine, self.validator, self.run, self.train)
+        return check_memory(
+            self.role, *configs, lambda: (self._model_config, self._manifest.policy)
+        )
 
     def _bucket(self) -> str:
         if self.node.local_dir:

@@ -1,25 +1,23 @@
 """`doctor`'s check of memory: each process of a role, planned against its device."""
 
-import json
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-from grail.checkpoint.manifest import Lineage
 from grail.generate.config import EngineConfig
 from grail.generate.launch import EnginePlan
 from grail.memory.plan import Need
 from grail.memory.roles import Training, engine_need, scorer_need
 from grail.memory.sizes import Shape, Work
 from grail.model.device import DeviceConfig, FreeMemory, every_device
-from grail.model.files import CONFIG_FILE, resolve_model
+from grail.model.files import resolve_model
 from grail.node.config import Role
-from grail.protocol.errors import ConfigError, MalformedError
+from grail.protocol.errors import ConfigError
 from grail.protocol.policy import Policy
 from grail.rl.config import TrainConfig
 from grail.rl.trainer import rank_count
 from grail.trainer.config import RunConfig
+from grail.validator.batcher import batch_tokens
 from grail.validator.config import ValidatorConfig
-
-_MAX_CONFIG_BYTES = 1 << 20
 
 _Placed = tuple[Need, Sequence[str]]  # and the devices that each have one such process
 
@@ -31,11 +29,11 @@ def check_memory(
     validator: ValidatorConfig,
     run: RunConfig,
     train: TrainConfig,
-    announced: Callable[[], Lineage],
+    announced: Callable[[], tuple[dict[str, Any], Policy]],
 ) -> str:
     """Say what a role needs and what is free. Raises `ConfigError` if it would be refused.
 
-    `announced` gives the subnet's checkpoints. A trainer that names a model does not ask for them.
+    `announced` gives the subnet's model config and policy. A trainer that names a model never asks.
     """
     device, names_model = DeviceConfig.of(device), run.train_model_mode in (None, "hf")
     if role == "trainer" and names_model and run.train_model_id:
@@ -43,14 +41,16 @@ def check_memory(
         work = Work.within(run.group_size, run.trainer_max_length, run.gen_max_tokens)
         placed = [_trainer(shape, work, device, run, train)]
     else:
-        shape, policy = _published(announced())
+        config, policy = announced()
+        shape = Shape.of(config)
         if role == "trainer":
             placed = [_trainer(shape, Work.of(policy), device, run, train)]
         elif role == "miner":
             placed = list(_miner(shape, policy, device, engine))
         else:
-            own = validator.validator_devices or every_device(device.device)
-            placed = [(scorer_need("the validator", shape, device, Work.of(policy)), own)]
+            own = validator.devices(device)
+            batch = Work.of(policy).cut_to(batch_tokens(own[0].torch_device))
+            placed = [(scorer_need("the validator", shape, own[0], batch), [d.device for d in own])]
 
     lines, fits = [], True
     for need, names in placed:
@@ -89,20 +89,3 @@ def _miner(
     if proves:
         names = [f"cuda:{gpu}" for gpu in layout.provers] if layout else ["cpu"]
         yield scorer_need("a prover", shape, device), names
-
-
-def _published(lineage: Lineage) -> tuple[Shape, Policy]:
-    """Read the newest policy, and its model's config from the last checkpoint that is whole."""
-    policy = lineage.read(lineage.newest).manifest.policy
-    anchor = next((each for each in lineage if each.manifest.is_anchor), None)
-    if anchor is None:
-        raise MalformedError("no checkpoint is published in full: tell the trainer")
-    try:
-        config = json.loads(
-            lineage.bucket.read(anchor.link.prefix + CONFIG_FILE, _MAX_CONFIG_BYTES)
-        )
-        return Shape.of(dict(config)), policy
-    except (TypeError, ValueError, RecursionError):
-        raise MalformedError(
-            f"the checkpoint's {CONFIG_FILE} is damaged: tell the trainer"
-        ) from None

@@ -143,14 +143,11 @@ def _tune_layers(model: LanguageModel, config: TrainConfig) -> None:
         _use_liger(model)
     if config.trainer_flash_attention_4:
         model.attention = _FlashAttention4(model.device, model.dtype)
-    recomputes = config.trainer_activation_checkpointing
-    if recomputes is None:
-        recomputes = model.device.type != "cpu"
     for layer in model.module.base_model.layers:
         if config.trainer_compile:  # attention stays out, since its segments differ with each batch
             for part in (layer.mlp, layer.input_layernorm, layer.post_attention_layernorm):
                 part.compile(dynamic=False)
-        if recomputes:
+        if config.recomputes(model.device.type):
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
 

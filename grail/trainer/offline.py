@@ -33,7 +33,7 @@ from grail.rl.advantages import is_useful, rewards_differ
 from grail.rl.buffer import BufferedGroup
 from grail.rl.config import TrainConfig
 from grail.rl.limits import Limits, Stop
-from grail.rl.trainer import Trainer, rank_count
+from grail.rl.trainer import Trainer, fixed_ranks, rank_count
 from grail.rl.workers import open_workers
 from grail.runtime.files import exclusive
 from grail.telemetry.events import EVENTS_FILE, Events
@@ -74,7 +74,7 @@ def run_offline(
         if (folder / name).exists() and not (folder / EVENTS_FILE).exists():
             raise ConfigError(f"{folder} has a {name} that no run wrote: use another --dir")
     started = int(os.environ.get("LOCAL_WORLD_SIZE", 0))  # by torchrun, on GPUs of its choice
-    asked = config.dist_nproc if "dist_nproc" in config.model_fields_set else None
+    asked = fixed_ranks(config, folder)
     plan = EnginePlan.of(engine, device).beside(started or asked, may_move=not started)
     ranks = plan.own_gpus or rank_count(config, device, folder)
     engine_groups = engine.miner_batch_groups if plan.name == "torch" else 0

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from grail.memory.roles import require_scorer
 from grail.model.device import DeviceConfig
 from grail.model.language_model import LanguageModel
 from grail.proof import Proof
@@ -79,10 +80,14 @@ class _WorkerVerifier(Verifier):
 
 def load_verifier(context: WindowContext, model: LanguageModel) -> Verifier:
     """Load a window's checkpoint into a model, wherever that is held, and return its verifier."""
-    return (_WorkerVerifier if isinstance(model, WorkerModel) else Verifier).load(model, context)
+    if isinstance(model, WorkerModel):
+        return _WorkerVerifier.load(model, context)
+    _load(context.checkpoint.folder, model)
+    return Verifier.load(model, context)
 
 
 def _load(folder: Path, model: LanguageModel) -> tuple[tuple[int, ...], int]:
+    require_scorer("the validator", model.device_config, folder, None)
     model.load(folder)
     return tuple(model.head.shape), model.context_length
 

@@ -12,6 +12,7 @@ from grail.cli.settings import Settings
 from grail.memory.roles import Training, engine_need, groups_that_fit, require_scorer
 from grail.memory.sizes import Shape, Work
 from grail.model.device import DeviceConfig, FreeMemory, _free_on_host
+from grail.model.files import read_json
 from grail.ops.memory import check_memory
 from grail.protocol.errors import ConfigError
 from grail.rl.config import TrainConfig
@@ -162,8 +163,11 @@ def test_the_trainer_is_refused_before_it_loads(net, monkeypatch):
         net.new_trainer()
 
 
-def test_doctor_plans_for_the_announced_model(net, machine):
-    announced = net.feed(net.owner).own
+def test_doctor_plans_for_the_announced_model(net, tiny, machine):
+    def announced():
+        lineage = net.feed(net.owner).own()
+        return read_json(tiny / "config.json"), lineage.read(lineage.newest).manifest.policy
+
     assert doctor("validator", announced, device="cpu").startswith("the validator needs")
     assert re.match("the torch engine .*; a prover", doctor("miner", announced, device="cpu"))
     assert doctor("trainer", announced, train_model_mode="latest").startswith("the trainer")

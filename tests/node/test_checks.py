@@ -68,7 +68,7 @@ def test_a_newcomer_hears_of_registration_permit_clock_and_checkpoint(live, doct
     assert "btcli" in doctor("validator", live.enrol("validator"))["registration"]
     live.chain.start_time += 3600
     found = doctor("validator", live.enrol("validator", 1))
-    assert found.keys() == {"clock", "checkpoint", "audit", "permit"}
+    assert found.keys() == {"clock", "checkpoint", "audit", "memory", "permit"}
     assert "NTP" in found["clock"] and "stake" in found["permit"]
 
 
@@ -76,7 +76,7 @@ def test_the_subnets_limits_and_a_trainer_that_can_be_evicted(live, doctor, tiny
     model = {"train_model_id": str(tiny), "gen_max_tokens": 16}
     live.chain.set(Tempo=540)
     owner = live.enrol("owner", 0, **model)
-    assert doctor("validator", owner).keys() == {"checkpoint", "audit"}  # and no permit
+    assert doctor("validator", owner).keys() == {"checkpoint", "audit", "memory"}  # and no permit
 
     live.chain.set(MaxWeightsLimit=32768)
     other = live.enrol("other", 1, **model)
