@@ -20,8 +20,8 @@ test-engines: $(INSTALLED) $(SGLANG)/cpu-python  ## The engine contract, on a re
 # It installs nothing, so that it runs on a rented host without a network.
 test-gpu:  ## The tests that need a GPU, then its benchmarks, into GPU_REPORT.
 	$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs a CUDA device")'
-	$(GPU_PYTHON) -m pytest -n 8 -m "gpu and not slow" --ignore tests/network --ignore tests/node
-	$(GPU_PYTHON) -m tools.gpu_report $(GPU_REPORT)
+	$(GPU_PYTHON) -m pytest -n 8 -m "gpu and not slow" --ignore tests/network --ignore tests/node; \
+	tested=$$?; $(GPU_PYTHON) -m tools.gpu_report $(GPU_REPORT) && exit $$tested
 
 $(SGLANG)/cpu-python: tools/sglang_cpu/install tools/sglang_cpu/requirements.txt
 	PYTHON=$(PYTHON) tools/sglang_cpu/install $(SGLANG)

@@ -13,11 +13,8 @@ from filelock import FileLock
 
 GUARD = Path(__file__).parent / "support" / "guard"
 # xdist's workers inherit the guard, which the download of a model must not.
-GIVEN_PATH = [
-    str(Path(entry).absolute())
-    for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    if entry not in ("", str(GUARD))
-]
+GIVEN = [Path(__file__).parents[1], *filter(None, os.environ.get("PYTHONPATH", "").split(":"))]
+GIVEN_PATH = [*dict.fromkeys(str(Path(path).absolute()) for path in GIVEN if path != str(GUARD))]
 DOWNLOAD_ENV = os.environ | {"PYTHONPATH": os.pathsep.join(GIVEN_PATH)}
 
 runpy.run_path(str(GUARD / "sitecustomize.py"))

@@ -8,6 +8,7 @@ import json
 import sys
 import tempfile
 import time
+import traceback
 from functools import partial
 from pathlib import Path
 
@@ -81,23 +82,30 @@ def benchmarks(scratch, device, shape, tokens, **sizes):
     yield "training_memory", partial(measure_memory, small, device, learners, **sizes)
 
 
-def report(device, shape=QWEN_7B, tokens=1000, **sizes):
-    """Run every benchmark, and return the figures. `sizes` are those of `measure_memory`."""
+def report(path, device, shape=QWEN_7B, tokens=1000, **sizes):
+    """Run every benchmark, and return whether none failed. `sizes` are `measure_memory`'s.
+
+    A rented GPU's minutes are few, so a failure stops no other, and the file is always up to date.
+    """
     figures = {
         "device": "cpu" if device.device == "cpu" else torch.cuda.get_device_name(device.device),
         "torch": torch.__version__,
         "transformers": transformers.__version__,
     }
-    started = time.monotonic()
+    started, is_sound = time.monotonic(), True
     with tempfile.TemporaryDirectory() as scratch:
         for name, benchmark in benchmarks(Path(scratch), device.activate(), shape, tokens, **sizes):
-            figures[name] = benchmark()
+            try:
+                figures[name] = benchmark()
+            except Exception:  # noqa: BLE001
+                figures[name], is_sound = {"error": traceback.format_exc()}, False
+            path.write_text(json.dumps(figures, indent=2) + "\n")
             print(f"{time.monotonic() - started:.0f} s, {name}: {figures[name]}", flush=True)
             del benchmark
             gc.collect()
-    return figures
+    return is_sound
 
 
 if __name__ == "__main__":
-    [path] = sys.argv[1:]
-    Path(path).write_text(json.dumps(report(DeviceConfig(dtype="bfloat16")), indent=2) + "\n")
+    [name] = sys.argv[1:]
+    sys.exit(not report(Path(name), DeviceConfig(dtype="bfloat16")))

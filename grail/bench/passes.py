@@ -114,6 +114,8 @@ class Workload:
 
         Each group needs the products of `passes` forward passes.
         """
+        if (device := self.device.torch_device).type == "cuda":
+            torch.cuda.set_device(device.index or 0)  # the one that `measure` waits for
         stock, rates = self.stock_model() if self.has_baseline else None, []
         actions = [lambda: rates.append(gemm_rate(self.device)), ours]
         actions += [lambda: baseline(stock)] if stock else []

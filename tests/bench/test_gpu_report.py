@@ -11,10 +11,11 @@ SMALL = {"vocab_size": 300, "hidden_size": 128, "intermediate_size": 64, "num_hi
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
 
 
-def test_the_report_can_be_rehearsed_on_a_cpu():
+def test_the_report_can_be_rehearsed_on_a_cpu(tmp_path):
     sizes = {"work": Work(4, 8, 8), "generated": Work(4, 8, 2), "engine_groups": 1}
     sizes["config"] = TrainConfig(trainer_micro_batch_tokens=40)
-    figures = json.loads(json.dumps(report(CPU_BF16, QWEN_7B | SMALL | HEADS, 32, **sizes)))
+    assert report(tmp_path / "report.json", CPU_BF16, QWEN_7B | SMALL | HEADS, 32, **sizes)
+    figures = json.loads((tmp_path / "report.json").read_text())
     memory = figures["memory"] | figures["training_memory"]
     assert tuple(memory) == ROLES and all(role["peak_bytes"] for role in memory.values())
     assert figures["drift"]["tokens"] == 4 * 16 * 8

@@ -4,6 +4,7 @@ import torch
 from grail.envs.triton_kernel import TritonKernel
 from grail.protocol.errors import ConfigError, OutageError
 from tests.support.envs import grade, started, write_lines
+from tests.support.programs import program
 
 pytest.importorskip("triton")
 
@@ -12,6 +13,7 @@ LAUNCH = "kernel[(rows,)]"
 
 
 def opened(tmp_path, variant, *tasks):
+    program("bwrap")
     path = write_lines(tmp_path / "tasks.jsonl", [{"code": task} for task in tasks])
     return started(f"triton_kernel/{variant}", path)
 
