@@ -74,6 +74,7 @@ class Need:
     plan_with: Callable[[dict[str, object]], Plan]
     candidates: Candidates = field(default_factory=dict)
     last_resort: str = "use a larger device, or stop what else runs on this one"
+    least: Plan | None = None  # if the plan has a cache that grows, then before that has grown
 
     @property
     def plan(self) -> Plan:
@@ -88,11 +89,11 @@ class Need:
         return f"{found}: {f'set {remedies}' if remedies else self.last_resort}"
 
     def is_refused(self, free: FreeMemory, may_refuse: bool) -> bool:
-        """Return whether the role must not start, which is never so on a CPU.
+        """Return whether the role must not start. On a CPU paging decides, so it always may.
 
-        Paging decides there, and a plan is for the longest completions, which few tasks reach.
+        A cache that would not fit if every completion reached the limit is only a warning.
         """
-        return may_refuse and free.device != "cpu" and not self.plan.fits(free)
+        return may_refuse and free.device != "cpu" and not (self.least or self.plan).fits(free)
 
     def refusal(self, free: FreeMemory) -> str:
         """Say why the role must not start, and what would let it."""

@@ -39,9 +39,9 @@ def engine_need(
     """Return the embedded engine's need, with a prover's if that `proves` on the same GPU."""
     prover = weights(shape, device, "prover's weights") | scoring(shape, device, work)
 
-    def plan_with(changes: dict[str, object]) -> Plan:
+    def plan_with(changes: dict[str, object], cached: Work = work) -> Plan:
         running = _number(changes, "miner_batch_groups", groups)
-        engine = weights(shape, device) | generating(shape, device, work, running)
+        engine = weights(shape, device) | generating(shape, device, cached, running)
         return engine + prover if proves else engine
 
     return Need(
@@ -49,6 +49,7 @@ def engine_need(
         plan_with,
         {"miner_batch_groups": range(groups - 1, 0, -1)},
         "use a larger device, or a server such as --engine sglang",
+        plan_with({}, work.begun),
     )
 
 
@@ -98,15 +99,17 @@ class Training:
             lambda changes: self._changed(changes).plan(),
             self._candidates(),
             "use more or larger GPUs under fsdp2, a host with more memory, or a smaller model",
+            self.plan(cached=self.work.begun),
         )
 
-    def plan(self, evaluated_groups: int = 1) -> Plan:
+    def plan(self, evaluated_groups: int = 1, cached: Work | None = None) -> Plan:
         """Plan the learner, and the published weights with which groups are scored."""
         shape, device, work = self.shape, self.device, self.work
         learner = learning(shape, device, work, self.config, self.ranks, self.reference)
         learner = replace(learner, processes=-(-self.ranks // self.hosts))
         sampler = weights(shape, device, "verifier's weights") | scoring(shape, device, work)
-        evaluated = replace(work, episodes=self.evaluated_samples)
+        cached = cached or work
+        evaluated = replace(cached, episodes=self.evaluated_samples)
         if not self.is_offline:  # a thread verifies or evaluates during the steps
             if self.evaluated_samples:
                 sampler |= generating(shape, device, evaluated, evaluated_groups)
@@ -115,15 +118,19 @@ class Training:
         if self.engine_groups:
             running = min(self.engine_groups, self.config.groups_per_window)
             sampler |= weights(shape, device, "engine's weights")
-            sampler |= generating(shape, device, work, running)
+            sampler |= generating(shape, device, cached, running)
             sampler |= generating(shape, device, evaluated, self.engine_groups)
         return learner | sampler
 
-    def require(self, workers: WorkerGroup) -> "Training":
-        """Raise `ConfigError` unless this fits every rank of a job. Returns it as laid out."""
+    def require(self, workers: WorkerGroup, passed: "Training | None" = None) -> "Training":
+        """Raise `ConfigError` unless this fits every rank of a job. Returns it as laid out.
+
+        What has `passed` in this process is not asked again: other ranks still hold its memory.
+        """
         free, hosts = workers.free_memory()
         job = replace(self, ranks=workers.world.size, hosts=hosts)
-        job.need.require(free, self.device.check_memory)
+        if job != passed:
+            job.need.require(free, self.device.check_memory)
         return job
 
     def evaluation_groups(self, most: int) -> int:

@@ -86,6 +86,11 @@ class Work:
         """Attention copies the prompt for each episode."""
         return self.episodes * self.prompt_tokens + self.sampled_tokens
 
+    @property
+    def begun(self) -> "Work":
+        """The group at its first sampled token."""
+        return replace(self, completion_tokens=1)
+
     def cut_to(self, tokens: int) -> "Work":
         """Return as many episodes as go in a pass of this size. A longer one goes alone."""
         fitting = (tokens - self.prompt_tokens) // self.completion_tokens

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import wraps
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 import torch
 from safetensors import SafetensorError
@@ -42,7 +42,7 @@ class StepResult:
     """What an optimizer step did."""
 
     applied: bool  # a step with a non-finite gradient is discarded
-    metrics: dict[str, Any]  # numbers, and None for what it could not measure
+    metrics: dict[str, float]
 
 
 def _on_all_ranks(
@@ -90,8 +90,7 @@ class Learner:
     ) -> StepResult:
         """Take an optimizer step on these groups. `step` counts the steps before this one."""
         started, config, world = time.monotonic(), self._config, self._world
-        unscored = [entry for entry in groups if not entry.is_scored]
-        if any(entry.step != step for entry in unscored):
+        if any(entry.step != step and not entry.is_scored for entry in groups):
             raise ValueError("a group that other weights drew must be scored")
         metrics, has_data = self.accumulate(groups, advantages, kl_coef)
         gradients = self.optimizer.gradients().values()
@@ -116,8 +115,7 @@ class Learner:
         metrics["seconds"] = seconds
         metrics["tokens_per_second"] = metrics["tokens"] / seconds
         metrics["mfu"] = 6 * self._parameters * fed / seconds / (world.size * self._peak_flops)
-        unknown = dict.fromkeys(("mismatch", "mean_ratio") if unscored else ())
-        return StepResult(True, metrics | unknown)
+        return StepResult(True, metrics)
 
     def accumulate(
         self, groups: Sequence[BufferedGroup], advantages: Advantages, kl_coef: float

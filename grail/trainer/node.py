@@ -76,7 +76,7 @@ class TrainerNode:
 
     # From `_load` on:
     _policy: Policy
-    _training: Training
+    _training: Training | None = None
     _side_files: dict[str, bytes]
     _resting: RestingRows
     _rested: dict[str, bytes]  # its files, as last offered
@@ -213,7 +213,7 @@ class TrainerNode:
             self._await(self._collector.finishes_within, until=None)
 
     def _evaluation_groups(self) -> int:
-        return self._training.evaluation_groups(_EVALUATION_GROUPS)
+        return self._training.evaluation_groups(_EVALUATION_GROUPS) if self._training else 1
 
     def _freshest(self, window: int) -> int:
         """If steps take longer than windows, the newest rollouts are worth the most."""
@@ -270,7 +270,7 @@ class TrainerNode:
         trainer, reference = self.trainer, self._reference()
         samples = self._run.config.evaluated_samples
         training = Training.of(trainer, self._policy, source, reference, samples)
-        self._training = training.require(trainer.workers)
+        self._training = training.require(trainer.workers, self._training)
         start = partial(trainer.start, self._run.id, source, reference, step, window)
         start()
         if recovery.is_same_run:

@@ -16,6 +16,7 @@ from grail.model.files import read_json
 from grail.ops.memory import check_memory
 from grail.protocol.errors import ConfigError
 from grail.rl.config import TrainConfig
+from grail.rl.distributed import WorkerGroup
 from grail.rl.limits import Limits
 from grail.rl.trainer import rank_count
 from tests.support.models import CPU, reference_model, write_tiny_model
@@ -128,12 +129,15 @@ def test_diloco_takes_no_more_of_a_gpu_than_ddp(strategy):
         assert (peak < 50 * GB) == offloads
 
 
-def test_the_engine_is_told_the_most_groups_that_fit(machine):
+def test_the_engine_is_told_the_most_groups_that_fit(machine, caplog):
     shape, long = Shape.of(QWEN3_8B), Work.within(16, 12288, 8192)
     assert engine_need(shape, GPU, long, 4).remedies(H100) == [{"miner_batch_groups": 3}]
     assert engine_need(shape, GPU, long, 4, True).remedies(H100) == [{"miner_batch_groups": 2}]
     assert groups_that_fit(shape, GPU, long, 16) == 3
-    machine(free=24 * GB)
+    machine(free=24 * GB)  # most completions end long before the limit
+    assert groups_that_fit(shape, GPU, long, 16) == 1
+    assert "use a larger device" in caplog.text
+    machine(free=16 * GB)
     with pytest.raises(ConfigError, match=r"KV cache .* use a larger device"):
         groups_that_fit(shape, GPU, long, 16)
 
@@ -154,6 +158,15 @@ def test_a_scorer_is_refused_on_a_gpu_and_warned_on_a_cpu(machine, large, caplog
     require_scorer("the validator", CPU, large, None)
     [warning] = [r.message for r in caplog.records if r.levelno == logging.WARNING]
     assert "on the host" in warning and "weights" not in warning  # they are mapped
+
+
+def test_a_trainer_that_starts_over_is_not_refused_for_what_it_holds(machine):
+    workers, job = WorkerGroup(GPU), training(trainer_cpu_offload=True)
+    passed = job.require(workers)
+    machine(host=GB)
+    assert job.require(workers, passed) == passed
+    with pytest.raises(ConfigError, match="on the host"):
+        replace(job, reference=job.shape).require(workers, passed)
 
 
 def test_the_trainer_is_refused_before_it_loads(net, monkeypatch):

@@ -152,7 +152,7 @@ def test_groups_of_its_own_weights_need_no_logprobs(tiny, objective):
     ]
     torch.testing.assert_close(gradient(ours, bare), expected, atol=1e-4, rtol=1e-3)
     metrics = ours.step(bare, ADVANTAGES, 0, 0).metrics
-    assert (metrics["mismatch"], metrics["mean_ratio"], metrics["clipped_share"]) == (None, None, 0)
+    assert (metrics["mismatch"], metrics["mean_ratio"], metrics["clipped_share"]) == (0, 1, 0)
     with pytest.raises(ValueError, match="other weights drew must be scored"):
         ours.step(bare, ADVANTAGES, 1, 0)
 

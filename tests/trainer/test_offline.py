@@ -168,15 +168,16 @@ def test_a_round_is_scored_only_if_other_weights_may_learn_from_it(
     steps = offline(tiny, tmp_path, Limits(2), WorkerGroup(device), **settings).read("trained")
     [first] = Rounds(tmp_path).read([1])
     assert passes.called == any(rollout.logprobs for rollout in first.rollouts) == is_scored
-    assert [step["mismatch"] is not None for step in steps] == [is_scored] * 2
+    assert is_scored or {(step["mismatch"], step["mean_ratio"]) for step in steps} == {(0, 1)}
     assert all(step["gradient_norm"] > 0 for step in steps)
 
 
 def test_groups_left_in_the_buffer_make_the_next_round_a_scored_one(tiny, tmp_path):
     workers, saves = WorkerGroup(CPU_BF16), {"trainer_save_steps": 9}
     offline(tiny, tmp_path, Limits(1), workers, trainer_max_uses=2, **saves)
-    steps = offline(tiny, tmp_path, Limits(3), workers, **saves).read("trained")
-    assert [step["mismatch"] is not None for step in steps] == [True, True, False]
+    offline(tiny, tmp_path, Limits(3), workers, **saves)
+    rounds = Rounds(tmp_path).read([1, 2, 3])
+    assert [any(r.logprobs for r in each.rollouts) for each in rounds] == [True, True, False]
 
 
 def test_a_stop_before_an_unscored_rounds_step_resumes_bit_for_bit(tiny, tmp_path, monkeypatch):
