@@ -110,6 +110,7 @@ def test_every_metric_of_the_dashboard_comes_from_a_real_window(net, monkeypatch
     trainer = net.new_trainer(trainer_eval_windows=1, trainer_eval_problems=1)
     net.miner("miner").mine(30)
     trainer.train(30, overlap=True)
+    assert trainer._collector.finishes_within(120)
     trainer._collector.join()
     trainer.publisher.wait()
     net.report(net.validator())

@@ -20,6 +20,16 @@ from grail.network.wallet import Hotkey
 from grail.protocol.constants import MAINNET
 from grail.trainer.run import Run
 
+_CONFIG = {  # enough for a node to plan its memory
+    "model_type": "llama",
+    "vocab_size": 3,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "max_position_embeddings": 2**20,
+}
+
 
 class StandInNetwork:
     """A ledger with registered hotkeys, and a trainer that has published once."""
@@ -66,5 +76,5 @@ class StandInNetwork:
             tokenizer_object=words, eos_token="<stop>", chat_template=template
         )
         tokenizer.save_pretrained(folder)
-        (folder / CONFIG_FILE).write_text(json.dumps({"vocab_size": 3}))
+        (folder / CONFIG_FILE).write_text(json.dumps(_CONFIG))
         save_file({"step": np.array([step])}, folder / WEIGHTS_FILE)

@@ -28,7 +28,7 @@ from grail.validator.batcher import batch_tokens
 
 _PROMPT_TOKENS = 128
 _ENOUGH_SECONDS = 1  # after a pass of this long, no larger one is tried
-# The GPU time of proving a rollout over that of generating it, estimated in docs/miner.md.
+# The GPU time of proving a rollout over that of generating it, as estimated for Qwen2.5-7B.
 _PROVING_SHARE = 0.26
 
 

@@ -51,6 +51,7 @@ def set_up(request, monkeypatch):
     device, dtype = request.param.split()
     if dtype == "offsets":
         monkeypatch.setattr(varlen, "varlen_attn", by_offsets)
+        monkeypatch.setattr(varlen, "_causal_kernel", varlen._causal_kernel.__wrapped__)
         return FlashAttention(torch.device(device)), torch.float32
     monkeypatch.setattr(varlen, "emulates_bfloat16", lambda device: False)
     return attention_for(torch.device(device), getattr(torch, dtype)), getattr(torch, dtype)

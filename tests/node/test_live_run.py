@@ -120,6 +120,7 @@ def test_faults_of_all_three_servers_lose_nothing_that_was_sealed(run):
     live.relays[1].mode = "down"
     run.until("an audit without a beacon", lambda: "neither a relay" in run.log("validator"))
     live.relays[1].mode = "honest"
+    run.paid_through(window)  # on a slow machine, both outages in a row would outlast its deadline
     live.node.go_down(429)
     time.sleep(2)
     live.node.refusal = None

@@ -9,6 +9,7 @@ from grail.checkpoint.publish import Parent, Snapshot, publish_checkpoint
 from grail.cli.settings import Settings
 from grail.generate.launch import EnginePlan
 from grail.generate.layout import Footprint
+from grail.model.device import FreeMemory
 from grail.model.language_model import LanguageModel
 from grail.ops.capacity import audit_advice, audit_rate, split_advice
 from grail.ops.doctor import Doctor
@@ -142,6 +143,8 @@ def test_the_doctor_proposes_a_split_only_where_there_are_proofs(
 ):
     net = Net(tmp_path, tiny, provers, revision=revision)
     request.getfixturevalue("gpus")
+    free = FreeMemory("cuda:0", 80 * 10**9, 80 * 10**9)
+    request.getfixturevalue("monkeypatch").setattr(FreeMemory, "of", lambda _: free)
     found = findings(net, "miner", device="cuda")["split"]
     assert found.status == "ok"
     assert ("GRAIL_PIPELINE_PROOF_GPU=6,7" in found.detail) == (revision == 1)
