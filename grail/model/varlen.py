@@ -115,6 +115,8 @@ class VarlenAttention:
         # On a CPU fp32 is as fast as bf16 on short sequences, and three times as fast backward.
         if not is_long or emulates_bfloat16(query.device):
             query, key, value = query.float(), key.float(), value.float()
+        if is_long:  # each head's keys are read many times, and faster if they lie together
+            key, value = key.contiguous(), value.contiguous()
         if is_long or rows == columns:
             output = attend(pad(query, (0, 0, columns - rows, 0)), key, value, is_causal=True)
             return output[:, :, columns - rows :]
