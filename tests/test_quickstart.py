@@ -65,6 +65,7 @@ def walked(tmp_path_factory):
         patch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
         patch.setenv("GRAIL_CACHE_DIR", str(folder / "cache"))
         patch.setenv("GRAIL_THREADS", "1")
+        patch.setenv("GRAIL_TRAINER_SCORE_ROUNDS", "true")  # or in bf16 the export has no logprobs
         printed = [run(patch, command) for command in commands]
     return SimpleNamespace(folder=folder, printed=printed, run=folder / "runs" / "sums")
 
