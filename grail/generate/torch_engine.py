@@ -135,7 +135,7 @@ class TorchEngine:
         seen = [group.seen for group in batch if group.seen is not None]
         drawn = []
         for rows in row_chunks(hidden):
-            output = head_output(self._model.head, hidden[rows])
+            output = head_output(self._model.head, hidden[rows], self._model.logit_transform)
             if seen:
                 own = torch.cat(seen)[rows]
                 drawn.append(_draw_truncated(output.logits, own, draws[rows], sampling))

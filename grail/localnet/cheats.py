@@ -126,6 +126,10 @@ def _own_model(context: WindowContext) -> LanguageModel:
     return model
 
 
+def _logits(model: LanguageModel, scores: Scores) -> HeadOutput:
+    return HeadOutput(model.head, scores.predicting_states, model.logit_transform)
+
+
 def _near_tie(context: WindowContext) -> float:
     return _NEAR_TIE * context.policy.tolerances.margin_limit(context.policy.sampling)
 
@@ -217,7 +221,7 @@ class NudgeEos(_Cheat):
     @torch.inference_mode()
     def _nudged(self, context: WindowContext, model: LanguageModel, scores: Scores) -> Tokens:
         [call], stop = scores.batch.calls, min(context.task.tokenizer.stop_ids)
-        tokens, output = call.completion, HeadOutput(model.head, scores.predicting_states)
+        tokens, output = call.completion, _logits(model, scores)
         margins = output.margins(torch.full((len(tokens),), stop), self.draws(context, call))
         near = (margins < _near_tie(context)).nonzero()
         return np.append(tokens[: near[0]], np.int32(stop)) if len(near) else tokens
@@ -244,11 +248,11 @@ class Fork(_Cheat):
         """Return beginnings of a completion, each ending in the runner-up of a near-tie."""
         [call] = scores.batch.calls
         tokens, draws = call.completion, self.draws(context, call)
-        others = HeadOutput(model.head, scores.predicting_states)
+        others = _logits(model, scores)
         others.logits[torch.arange(len(tokens)), torch.tensor(tokens).long()] = -torch.inf
         others.logits[:, list(context.task.tokenizer.stop_ids)] = -torch.inf
         seconds, _ = others.draw(draws)
-        margins = HeadOutput(model.head, scores.predicting_states).margins(seconds, draws)
+        margins = _logits(model, scores).margins(seconds, draws)
         near = np.flatnonzero(margins.numpy() < _near_tie(context))[: self.FORKS]
         return [np.append(tokens[:at], np.int32(seconds[at].item())) for at in near]
 

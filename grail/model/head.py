@@ -41,6 +41,39 @@ class Draws:
         return Draws(self.seeds[rows], self.positions[rows], self.temperature, self.noise)
 
 
+@dataclass(frozen=True)
+class LogitTransform:
+    """What a head does to its products: a scale, and then a soft cap, `cap * tanh(x / cap)`."""
+
+    scale: float = 1
+    cap: float | None = None
+
+    @classmethod
+    def of(cls, config: Any) -> "LogitTransform":
+        """Read it from a `transformers` config. Admission finds a family that means otherwise."""
+
+        def first(*names: str) -> float | None:
+            return next(filter(None, (getattr(config, name, None) for name in names)), None)
+
+        scale = (first("logit_scale", "lm_head_multiplier") or 1) / (first("logits_scaling") or 1)
+        return cls(scale, first("final_logit_softcapping", "logits_soft_cap"))
+
+    def apply_(self, products: Tensor) -> Tensor:
+        """Turn fp32 products into logits, in place."""
+        if self.cap:
+            return products.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
+        return products if self.scale == 1 else products.mul_(self.scale)
+
+    def slope(self, logits: Tensor) -> Tensor | float:
+        """Return the derivative of fp32 logits by their products."""
+        if self.cap:
+            return logits.square().mul_(-self.scale / self.cap**2).add_(self.scale)
+        return self.scale
+
+
+PLAIN = LogitTransform()
+
+
 def penalize(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
     """Apply the repetition penalty to the tokens that the prompt or the completion so far holds."""
     return torch.where(seen, torch.where(logits > 0, logits / penalty, logits * penalty), logits)
@@ -69,12 +102,16 @@ def broken_model() -> OutageError:
 class HeadOutput:
     """The logits of a chunk of hidden states, and what follows from them, in plain torch."""
 
-    def __init__(self, head: Tensor, hidden_states: Tensor) -> None:
-        self._head = head
+    def __init__(
+        self, head: Tensor, hidden_states: Tensor, transform: LogitTransform = PLAIN
+    ) -> None:
+        self._head, self._transform = head, transform
         self._hidden_states = hidden_states.float()
         self._rows = torch.arange(len(hidden_states), device=hidden_states.device)
         self.logits = product(hidden_states, head)  # in the model's precision
         self._step = max(1, _CACHED_LOGITS // len(head))  # rows that stay in a CPU's cache
+        for part in self.logits.split(self._step) if transform != PLAIN else ():
+            part.copy_(transform.apply_(part.float()))
 
     def sample(self, draws: Draws) -> Tensor:
         """Return each row's seeded token."""
@@ -112,7 +149,7 @@ class HeadOutput:
         return *results, *self._exact_columns(tokens)
 
     def gradient(self, start: int, targets: Tensor, terms: Tensor, *refined: Tensor) -> Tensor:
-        """Return the gradient of logits that are a slice of the vocabulary's, from id `start`.
+        """Return the gradient of products that are a slice of the vocabulary's, from id `start`.
 
         `terms` has five rows: 1 / temperature, the log normalizer, the entropy, and the loss's
         gradient by the logprob and by the entropy.
@@ -126,12 +163,14 @@ class HeadOutput:
         for part in runs_of(self._step, len(targets)):
             logits, (rows, which) = self.logits[part].float(), is_inside[part].nonzero().T
             logits[rows, columns[part][rows, which]] = exact[part][rows, which]
+            slope = None if self._transform == PLAIN else self._transform.slope(logits)
             logprobs = logits.mul_(coldness[part]).sub_(log_normalizers[part])
             scale = by_logprob[part]
             if has_bonus:
                 scale = (logprobs + entropy[part]).mul_(by_entropy[part]).add_(scale)
             by_logit = logprobs.exp_().mul_(scale * -coldness[part])
-            self.logits[part] = by_logit.scatter_add_(1, places[part], own[part])
+            by_logit.scatter_add_(1, places[part], own[part])
+            self.logits[part] = by_logit if slope is None else by_logit.mul_(slope)
         return self.logits
 
     def draw(self, draws: Draws) -> tuple[Tensor, Tensor]:
@@ -185,7 +224,8 @@ class HeadOutput:
         return best.gather(1, places // size) * size + places % size
 
     def _exact(self, rows: Tensor, tokens: Tensor) -> Tensor:
-        return (self._hidden_states[rows] * self._head[tokens].float()).sum(dim=-1)
+        products = (self._hidden_states[rows] * self._head[tokens].float()).sum(dim=-1)
+        return self._transform.apply_(products)
 
     def _noised(self, rows: Tensor, tokens: Tensor, draws: Draws) -> Tensor:
         states = row_states(draws.seeds, draws.positions)[rows]
@@ -198,8 +238,8 @@ class HeadOutput:
         tops = self._block_maxima.amax(dim=1).float() / temperature
         if not tops.isfinite().all():
             raise broken_model()
-        # Two bf16 logits near the top can be misordered by 2^-7 of their size.
-        slack = (tops.abs() + _NOISE_RANGE) / 128
+        # Two bf16 logits near the top can be misordered by 2^-7 of their size, at each rounding.
+        slack = (tops.abs() + _NOISE_RANGE) / (128 if self._transform == PLAIN else 64)
         by_row = row_states(draws.seeds, draws.positions)[:, None]
         by_token, found = token_states(vocabulary, tops.device), []
         for part in runs_of(self._step, len(tops)):
@@ -225,14 +265,17 @@ def _chosen(values: Tensor, tokens: Tensor) -> Tensor:
 class FusedHeadOutput:
     """What `HeadOutput` gives, from one kernel each. The host waits for none of it."""
 
-    def __init__(self, head: Tensor, hidden_states: Tensor) -> None:
+    def __init__(
+        self, head: Tensor, hidden_states: Tensor, transform: LogitTransform = PLAIN
+    ) -> None:
         from grail.model import head_kernel  # Triton comes with torch's GPU builds alone
 
-        self._kernels, self._dtype = head_kernel, head.dtype
+        self._kernels, self._dtype, self._transform = head_kernel, head.dtype, transform
         if head.dtype == torch.float32:
             self.logits = torch.mm(hidden_states, head.T)
         else:
             self.logits = torch.mm(hidden_states, head.T, out_dtype=torch.float32)
+        transform.apply_(self.logits)
 
     def sample(self, draws: Draws) -> Tensor:
         """Return each row's seeded token, or -1 if its logits are not finite."""
@@ -252,7 +295,10 @@ class FusedHeadOutput:
         return scores.logprobs, scores.log_normalizers, scores.entropy
 
     def gradient(self, start: int, targets: Tensor, terms: Tensor, *refined: Tensor) -> Tensor:
-        return self._kernels.logit_gradients(self.logits, targets - start, terms, self._dtype)
+        by_logit = self._kernels.logit_gradients(self.logits, targets - start, terms, self._dtype)
+        if self._transform == PLAIN:
+            return by_logit
+        return by_logit.mul_(self._transform.slope(self.logits))
 
     def _scores(
         self, logits: Tensor, tokens: Tensor, temperature: float, draws: Draws | None = None
@@ -262,20 +308,26 @@ class FusedHeadOutput:
         return self._kernels.score_rows(logits, tokens, temperatures, noise)
 
 
-def head_output(head: Tensor, hidden_states: Tensor) -> HeadOutput | FusedHeadOutput:
+def head_output(
+    head: Tensor, hidden_states: Tensor, transform: LogitTransform = PLAIN
+) -> HeadOutput | FusedHeadOutput:
     """Compute the logits of a chunk of hidden states, in the way of their device."""
-    return (HeadOutput if head.is_cpu else FusedHeadOutput)(head, hidden_states)
+    return (HeadOutput if head.is_cpu else FusedHeadOutput)(head, hidden_states, transform)
 
 
 def logprobs_and_entropy(
-    hidden_states: Tensor, head: Tensor, targets: Tensor, temperatures: Tensor
+    hidden_states: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    temperatures: Tensor,
+    transform: LogitTransform = PLAIN,
 ) -> tuple[Tensor, Tensor]:
     """Return each target's logprob, as a verifier has it, and each row's entropy, with gradients.
 
     `hidden_states` is [tokens, hidden], and `targets` and `temperatures` are [tokens].
     """
     apply: Callable[..., tuple[Tensor, Tensor]] = _ChunkedHead.apply
-    return apply(hidden_states, head, targets, temperatures)
+    return apply(hidden_states, head, targets, temperatures, transform)
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -287,29 +339,38 @@ class _ChunkedHead(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, hidden: Tensor, head: Tensor, targets: Tensor, temperatures: Tensor
+        context: Any,
+        hidden: Tensor,
+        head: Tensor,
+        targets: Tensor,
+        temperatures: Tensor,
+        transform: LogitTransform,
     ) -> tuple[Tensor, Tensor]:
         chunks = [
-            head_output(head, hidden[rows]).distribution(targets[rows], temperatures[rows])
+            head_output(head, hidden[rows], transform).distribution(
+                targets[rows], temperatures[rows]
+            )
             for rows in row_chunks(hidden)
         ]
         logprobs, log_normalizers, entropy, *refined = map(torch.cat, zip(*chunks, strict=True))
         terms = torch.stack((1 / temperatures, log_normalizers, entropy))
         context.save_for_backward(hidden, head, targets, terms, *refined)
+        context.transform = transform
         return logprobs, entropy
 
     @staticmethod
     def backward(
         context: Any, by_logprob: Tensor, by_entropy: Tensor
-    ) -> tuple[Tensor, Tensor, None, None]:
+    ) -> tuple[Tensor, Tensor, None, None, None]:
         hidden, head, targets, terms, *refined = context.saved_tensors
         terms = torch.cat((terms, by_logprob[None], by_entropy[None]))
         by_hidden, by_head = torch.zeros_like(hidden, dtype=torch.float32), torch.empty_like(head)
         # A multiple of the block keeps the products aligned.
         size = max(1, chunk_rows(head.device) * len(head) // len(hidden) // _BLOCK) * _BLOCK
         for ids in runs_of(size, len(head)):
-            by_logit = head_output(head[ids], hidden).gradient(ids.start, targets, terms, *refined)
+            output = head_output(head[ids], hidden, context.transform)
+            by_logit = output.gradient(ids.start, targets, terms, *refined)
             by_hidden += by_logit @ head[ids]
             torch.mm(by_logit.T, hidden, out=by_head[ids])
-            del by_logit  # before the next are made
-        return by_hidden.to(hidden.dtype), by_head, None, None
+            del output, by_logit  # before the next are made
+        return by_hidden.to(hidden.dtype), by_head, None, None, None

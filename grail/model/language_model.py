@@ -14,6 +14,7 @@ from transformers.utils import logging as transformers_logging
 from grail.model.attention import ATTENTION, Attend
 from grail.model.device import DeviceConfig
 from grail.model.files import CONFIG_FILE, read_json, require_scorable, weight_files
+from grail.model.head import LogitTransform
 from grail.model.upcasting import needs_upcasting, upcast
 from grail.model.varlen import attention_for
 from grail.protocol.errors import ConfigError
@@ -88,6 +89,11 @@ class LanguageModel:
         """[vocabulary, hidden]. The vocabulary may be padded beyond the tokenizer's."""
         weight: Tensor = self.module.get_output_embeddings().weight
         return weight
+
+    @property
+    def logit_transform(self) -> LogitTransform:
+        """The scale and the cap that turn the head's products into logits."""
+        return LogitTransform.of(self.module.config.get_text_config())
 
     @property
     def context_length(self) -> int:

@@ -66,6 +66,7 @@ def score_batch(model: LanguageModel, batch: PackedBatch, temperatures: Sequence
         model.head,
         _indices(batch.targets, device),
         to_device(np.repeat(temperatures, batch.lengths).astype(np.float32), device),
+        model.logit_transform,
     )
     return Scores(batch, hidden, logprobs, entropy)
 
@@ -88,8 +89,9 @@ def score_calls(
     places, targets = _indices(batch.logits_indices, device), _indices(batch.targets, device)
     draws = _draws(batch, sampling.temperature, noise, device) if sampling and noise else None
     temperature, chunks = sampling.temperature if sampling else 1, []
+    transform = model.logit_transform
     for rows in row_chunks(targets):
-        output, tokens = head_output(model.head, hidden[places[rows]]), targets[rows]
+        output, tokens = head_output(model.head, hidden[places[rows]], transform), targets[rows]
         columns = output.score(tokens, temperature, draws[rows] if draws else None)
         if sampling:
             columns["penalized_logprobs"] = columns["logprobs"]

@@ -1,25 +1,40 @@
 import pytest
 import torch
 
-from grail.model.head import Draws, HeadOutput, logprobs_and_entropy, row_chunks
+from grail.model.head import (
+    PLAIN,
+    Draws,
+    HeadOutput,
+    LogitTransform,
+    logprobs_and_entropy,
+    row_chunks,
+)
 from grail.protocol.draw import token_noise
 from grail.protocol.errors import OutageError
 from tests.support.models import DEVICES
+
+TRANSFORMS = [PLAIN, LogitTransform(0.3), LogitTransform(1.5, cap=4)]
+
+
+def transformed(products, transform):
+    scaled = transform.scale * products
+    return transform.cap * (scaled / transform.cap).tanh() if transform.cap else scaled
 
 
 @pytest.mark.parametrize("noise", ["sglang", "vllm"])
 @pytest.mark.parametrize("temperature", [0.01, 0.7, 2])
 @pytest.mark.parametrize(("spread", "offset"), [(0.01, 0), (0.5, 0), (0.2, 100), (0.2, -100)])
-def test_a_bf16_head_decides_as_a_full_fp32_one(noise, temperature, spread, offset):
+@pytest.mark.parametrize("transform", [PLAIN, LogitTransform(0.7, cap=130)])
+def test_a_bf16_head_decides_as_a_full_fp32_one(noise, temperature, spread, offset, transform):
     torch.manual_seed(0)
     head, states = spread * torch.randn(5000, 64), torch.randn(200, 64)
     head[:, 0], states[:, 0] = 1, offset  # shifts all logits to where bf16 is coarse
     head, states = head.bfloat16(), states.bfloat16()
     draws = Draws(torch.randint(2**62, (200,)), torch.arange(200), temperature, noise)
-    exact = states.double() @ head.double().T
+    exact = transformed(states.double() @ head.double().T, transform)
     noised = exact / temperature + token_noise(draws.seeds, draws.positions, 5000, noise)
 
-    output = HeadOutput(head, states)
+    output = HeadOutput(head, states, transform)
     drawn, _ = output.draw(draws)
     assert torch.equal(drawn, noised.argmax(1))
     assert not output.margins(drawn, draws).any()
@@ -66,7 +81,10 @@ def test_the_learners_logprobs_are_the_verifiers(temperature):
 @pytest.mark.parametrize("weights", [(1, 0), (0, 1), (1, 1)], ids=["logprobs", "entropy", "both"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.01)])
 @pytest.mark.parametrize("device", DEVICES)
-def test_the_learners_gradients_are_autograds(monkeypatch, device, dtype, tolerance, weights):
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_the_learners_gradients_are_autograds(
+    monkeypatch, device, dtype, tolerance, weights, transform
+):
     monkeypatch.setattr("grail.model.head.chunk_rows", lambda device: 128)  # several, both ways
     torch.manual_seed(0)
     inputs = [torch.randn(300, 32).to(dtype), (0.3 * torch.randn(1500, 32)).to(dtype)]
@@ -76,13 +94,14 @@ def test_the_learners_gradients_are_autograds(monkeypatch, device, dtype, tolera
         tensor.to(device) for tensor in (*inputs, targets, temperatures, scales)
     )
 
-    def plainly(states, head, targets, temperatures):
-        everything = (states.double() @ head.double().T / temperatures[:, None]).log_softmax(1)
+    def plainly(states, head, targets, temperatures, transform):
+        logits = transformed(states.double() @ head.double().T, transform)
+        everything = (logits / temperatures[:, None]).log_softmax(1)
         return everything[range(300), targets], -(everything.exp() * everything).sum(1)
 
     def results(function):
         leaves = [tensor.clone().requires_grad_() for tensor in inputs]
-        outputs = function(*leaves, targets, temperatures)
+        outputs = function(*leaves, targets, temperatures, transform)
         terms = zip(outputs, scales, weights, strict=True)
         loss = sum((output * scale).sum() for output, scale, is_used in terms if is_used)
         return [tensor.double() for tensor in (*outputs, *torch.autograd.grad(loss, leaves))]

@@ -8,7 +8,14 @@ import pytest
 import torch
 
 from grail.model import head
-from grail.model.head import Draws, FusedHeadOutput, HeadOutput, logprobs_and_entropy
+from grail.model.head import (
+    PLAIN,
+    Draws,
+    FusedHeadOutput,
+    HeadOutput,
+    LogitTransform,
+    logprobs_and_entropy,
+)
 from grail.protocol.draw import token_noise
 
 kernels = pytest.importorskip("grail.model.head_kernel", reason="needs the triton extra")
@@ -87,14 +94,15 @@ def test_a_row_that_is_not_finite_has_no_draw_and_no_logprob(broken):
     assert (ours.drawn < 0).nonzero().tolist() == ours.logprobs.isnan().nonzero().tolist() == [[1]]
 
 
-def test_both_heads_give_the_same():
+@pytest.mark.parametrize("transform", [PLAIN, LogitTransform(1.5, cap=9)])
+def test_both_heads_give_the_same(transform):
     torch.manual_seed(0)
     inputs = torch.randn(3000, 16), torch.randn(8, 16), torch.randint(3000, (8,))
     seeds, seen = torch.randint(2**62, (8,)), torch.rand(8, 3000) < 0.3
 
     def results(kind, device):
         weight, states, tokens = (tensor.to(device) for tensor in inputs)
-        output = kind(weight, states)
+        output = kind(weight, states, transform)
         draws = Draws(seeds.to(device), torch.arange(8, device=device), 0.7, "vllm")
         return output.score(tokens, 0.7, draws) | {
             "sample": output.sample(draws),
@@ -106,7 +114,8 @@ def test_both_heads_give_the_same():
     torch.testing.assert_close(fused, plain, check_device=False, atol=1e-4, rtol=0)
 
 
-def test_both_heads_give_the_same_gradients(monkeypatch):
+@pytest.mark.parametrize("transform", [PLAIN, LogitTransform(1.5, cap=9)])
+def test_both_heads_give_the_same_gradients(monkeypatch, transform):
     monkeypatch.setattr(head, "chunk_rows", lambda device: 6)
     torch.manual_seed(0)
     inputs = torch.randn(8, 16), torch.randn(3000, 16), 0.5 + torch.rand(8), torch.randn(2, 8)
@@ -116,7 +125,9 @@ def test_both_heads_give_the_same_gradients(monkeypatch):
         monkeypatch.setattr(head, "head_output", kind)
         *leaves, temperatures, scales = (tensor.to(device, copy=True) for tensor in inputs)
         leaves = [leaf.requires_grad_() for leaf in leaves]
-        outputs = torch.stack(logprobs_and_entropy(*leaves, targets.to(device), temperatures))
+        outputs = torch.stack(
+            logprobs_and_entropy(*leaves, targets.to(device), temperatures, transform)
+        )
         return outputs, torch.autograd.grad((outputs * scales).sum(), leaves)
 
     fused, plain = results(FusedHeadOutput, DEVICE), results(HeadOutput, "cpu")
