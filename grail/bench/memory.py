@@ -40,6 +40,7 @@ LEARNERS: dict[str, dict[str, object]] = {
     "learner_with_reference": {"trainer_kl_coef": 0.1},
     "learner_without_checkpointing": {"trainer_activation_checkpointing": False},
     "learner_offloaded": {"trainer_cpu_offload": True},
+    "learner_with_lora": {"lora_rank": 8},
     "diloco": {"dist_strategy": "diloco"},
     "pulse_diloco": {"dist_strategy": "pulse_diloco"},
 }

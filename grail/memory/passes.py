@@ -59,20 +59,27 @@ def learning(
     config: TrainConfig,
     ranks: int,
     reference: Shape | None = None,
+    teacher: Shape | None = None,
 ) -> Plan:
     """Plan one rank's learner."""
-    size, count, is_cpu = device.torch_dtype.itemsize, shape.parameters, device.device == "cpu"
+    size, is_cpu = device.torch_dtype.itemsize, device.device == "cpu"
+    count = _adapter(shape, config.lora_rank) or shape.parameters
     is_sharded = config.strategy == "fsdp2" and ranks > 1
     share, held, host = ranks if is_sharded else 1, Counter[str](), Counter[str]()
     home = host if config.trainer_cpu_offload else held
     home["optimizer"] = 4 * _FP32 * count // share  # masters, gradients and two moments
     if not is_sharded and (size != _FP32 or (config.trainer_cpu_offload and not is_cpu)):
         held["weights"] = size * count
-    if reference and is_sharded:
-        home["reference"] = _FP32 * reference.parameters // ranks
-    elif reference and (size == _FP32 or not is_cpu):
-        held["reference"] = size * reference.parameters
-    largest = shape.largest_tensor // share
+    named = {"reference": reference, "teacher": teacher}
+    scorers, mapped = {name: each for name, each in named.items() if each}, 0
+    for name, frozen in (scorers | ({"base": shape} if config.lora_rank else {})).items():
+        if is_sharded:
+            home[name] = (size if name == "base" else _FP32) * frozen.parameters // ranks
+        elif size == _FP32 or not is_cpu:
+            held[name] = size * frozen.parameters
+        else:
+            mapped += _BF16 * frozen.parameters
+    largest = (config.lora_rank * shape.mlp or shape.largest_tensor) // share
     piece = min(PIECE, largest)
     update = 0 if config.trainer_cpu_offload and not is_cpu else 2 * largest + 11 * piece
     if config.is_diloco:
@@ -80,9 +87,15 @@ def learning(
         host["outer state"] = (2 + is_pulse) * _FP32 * count
         staged = 0 if is_cpu else 3 + is_pulse
         update = max(update, _FP32 * piece * (staged + 1 + 2 * is_pulse))
-    passes = _backward(shape, device, work, config, share, reference)
-    mapped = _BF16 * reference.parameters if reference and "reference" not in held + host else 0
+    passes = _backward(shape, device, work, config, share, list(scorers.values()))
     return Plan(held, Counter(step=max(passes, update)), host, mapped)
+
+
+def _adapter(shape: Shape, rank: int) -> int:
+    """Count the parameters of LoRA on all of attention and the MLPs, the most that it has."""
+    return (
+        rank * shape.layers * (7 * shape.hidden + 2 * (shape.queries + shape.keys) + 3 * shape.mlp)
+    )
 
 
 def _forward(shape: Shape, device: DeviceConfig, tokens: int, key_tokens: int) -> int:
@@ -112,7 +125,7 @@ def _backward(
     work: Work,
     config: TrainConfig,
     shards: int,
-    reference: Shape | None,
+    scorers: list[Shape],
 ) -> int:
     """Return the most that a full micro-batch takes, forward and backward."""
     size, is_cpu, hidden = device.torch_dtype.itemsize, device.device == "cpu", shape.hidden
@@ -131,23 +144,26 @@ def _backward(
     else:
         kept, again = shape.layers * layer, 0
 
-    head = size * shape.vocabulary * hidden
+    trained = not config.lora_rank
+    head = size * shape.vocabulary * hidden * trained
     at_head = tokens * norm + sampled * (_FP32 + 2 * size) * hidden + head
     at_head += _logits(shape, device, sampled) + (not is_cpu) * _logits(shape, device, sampled) // 2
-    in_layer = again + tokens * size * 2 * (shape.mlp + hidden) + size * shape.mlp * hidden
+    in_layer = (
+        again + tokens * size * 2 * (shape.mlp + hidden) + size * shape.mlp * hidden * trained
+    )
     # A tied head's gradient waits for the embedding's, and FSDP's for the end of the pass.
     in_layer += head * (shape.is_tied or shards > 1)
     at_end = head * (1 + shape.is_tied)
-    if reference:
+    for reference in scorers:
         scored = max(_forward(reference, device, tokens, keys), _logits(shape, device, sampled))
         gathered = size * (reference.outside_layers + 3 * reference.in_layer) * (shards > 1)
         at_head = max(at_head, tokens * (norm + 2 * size * hidden) + scored + gathered)
     if shards == 1:
         # A CPU adds a gradient to its fp32 sum through a copy.
-        copy = _FP32 * shape.vocabulary * hidden * (is_cpu and size != _FP32)
+        copy = _FP32 * shape.vocabulary * hidden * (is_cpu and size != _FP32 and trained)
         return max(kept + max(at_head, in_layer, head + copy), at_end + copy)
     # FSDP gathers the next layer early, and reduces the last one's gradient in fp32.
     outside, reduced = size * shape.outside_layers, _FP32 + _FP32 // shards
-    in_layer += (2 * size + _FP32) * shape.in_layer
-    at_end = max(2 * outside + at_end - head, (size + reduced) * shape.outside_layers)
+    in_layer += (2 * size + _FP32 * trained) * shape.in_layer
+    at_end = trained * max(2 * outside + at_end - head, (size + reduced) * shape.outside_layers)
     return max(outside + kept + max(at_head + size * shape.in_layer, in_layer), at_end)

@@ -68,6 +68,7 @@ class Training:
     is_offline: bool = False
     rescores: bool = True  # offline, whether a copy of the weights scores what was drawn
     engine_groups: int = 0  # offline, those of an embedded engine on this device
+    teacher: Shape | None = None
 
     @classmethod
     def of(
@@ -77,8 +78,11 @@ class Training:
         source: Path,
         reference: Path | None,
         evaluated_samples: int,
+        teacher: Path | None = None,
     ) -> "Training":
         """Describe a trainer on the network that is about to start on these models."""
+        if trainer.config.lora_rank and reference == source:
+            reference = None  # the base serves
         return cls(
             Shape.of_folder(source),
             trainer.device,
@@ -86,6 +90,7 @@ class Training:
             Work.of(policy),
             reference=Shape.of_folder(reference) if reference else None,
             evaluated_samples=evaluated_samples,
+            teacher=Shape.of_folder(teacher) if teacher else None,
         )
 
     def offline(self, engine_groups: int, rescores: bool = True) -> "Training":
@@ -105,7 +110,9 @@ class Training:
     def plan(self, evaluated_groups: int = 1, cached: Work | None = None) -> Plan:
         """Plan the learner, and the published weights with which groups are scored."""
         shape, device, work = self.shape, self.device, self.work
-        learner = learning(shape, device, work, self.config, self.ranks, self.reference)
+        learner = learning(
+            shape, device, work, self.config, self.ranks, self.reference, self.teacher
+        )
         learner = replace(learner, processes=-(-self.ranks // self.hosts))
         sampler = weights(shape, device, "verifier's weights") | scoring(shape, device, work)
         cached = cached or work

@@ -361,16 +361,18 @@ class _ChunkedHead(torch.autograd.Function):
     @staticmethod
     def backward(
         context: Any, by_logprob: Tensor, by_entropy: Tensor
-    ) -> tuple[Tensor, Tensor, None, None, None]:
+    ) -> tuple[Tensor, Tensor | None, None, None, None]:
         hidden, head, targets, terms, *refined = context.saved_tensors
         terms = torch.cat((terms, by_logprob[None], by_entropy[None]))
-        by_hidden, by_head = torch.zeros_like(hidden, dtype=torch.float32), torch.empty_like(head)
+        by_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        by_head = torch.empty_like(head) if context.needs_input_grad[1] else None
         # A multiple of the block keeps the products aligned.
         size = max(1, chunk_rows(head.device) * len(head) // len(hidden) // _BLOCK) * _BLOCK
         for ids in runs_of(size, len(head)):
             output = head_output(head[ids], hidden, context.transform)
             by_logit = output.gradient(ids.start, targets, terms, *refined)
             by_hidden += by_logit @ head[ids]
-            torch.mm(by_logit.T, hidden, out=by_head[ids])
+            if by_head is not None:
+                torch.mm(by_logit.T, hidden, out=by_head[ids])
             del output, by_logit  # before the next are made
         return by_hidden.to(hidden.dtype), by_head, None, None, None

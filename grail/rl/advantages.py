@@ -31,11 +31,11 @@ def ranked(rewards: Sequence[float]) -> list[float]:
 WITHIN_GROUP = {"grpo": standardized, "dr_grpo": centered, "dapo": ranked}
 
 
-def is_useful(estimator: Estimator, rewards: Sequence[float]) -> bool:
+def is_useful(estimator: Estimator | None, rewards: Sequence[float]) -> bool:
     """Return whether a group with these rewards is worth training on.
 
     Equal rewards have no advantage over each other. Over a running baseline they have one, and
-    the baseline would be biased without them.
+    the baseline would be biased without them. With no estimator, rewards play no part.
     """
     return len(set(rewards)) > 1 if estimator in WITHIN_GROUP else bool(rewards)
 

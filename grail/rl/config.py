@@ -2,10 +2,10 @@
 
 from typing import Annotated, Literal
 
-from grail.config import AnyCase, Config, setting
+from grail.config import AnyCase, Config, Listed, setting
 from grail.protocol.errors import ConfigError
 
-Objective = Literal["cispo", "grpo", "dapo", "dr_grpo", "bnpo", "gspo"]
+Objective = Literal["cispo", "grpo", "dapo", "dr_grpo", "bnpo", "gspo", "distill"]
 Estimator = Literal["grpo", "dr_grpo", "dapo", "rae"]
 Strategy = Literal["fsdp2", "ddp", "diloco", "pulse_diloco"]
 Schedule = Literal["constant", "cosine"]
@@ -17,12 +17,23 @@ class TrainConfig(Config):
     """The objective, optimizer, batches and parallelism of training."""
 
     trainer_objective: Annotated[Objective, AnyCase] = setting(
-        "cispo", "Or `grpo`, `dapo`, `dr_grpo`, `bnpo`, `gspo`"
+        "cispo", "Or `grpo`, `dapo`, `dr_grpo`, `bnpo`, `gspo`, `distill`"
     )
     adv_estimator: Annotated[Estimator, AnyCase] = setting("grpo", "Or `dr_grpo`, `dapo`, `rae`")
     trainer_kl_coef: float = setting(0, "The weight of the KL to the reference model", ge=0, le=10)
     trainer_kl_target: float | None = setting(None, "Adapt that weight to hold this KL", gt=0)
     ref_model_id: str | None = setting(None, "The reference model. By default, the run's origin")
+    teacher_model_id: str | None = setting(
+        None, "A [teacher](fine-tuning.md#teachers), for `distill` or beside any other objective"
+    )
+    teacher_coef: float = setting(1, "The weight of the KL to the teacher", gt=0, le=100)
+    lora_rank: int = setting(
+        0, "Train [adapters](fine-tuning.md#lora) of this rank. 0 trains all weights", ge=0, le=1024
+    )
+    lora_alpha: float = setting(32, "An adapter is scaled by this over its rank", gt=0, le=65536)
+    lora_targets: Annotated[tuple[str, ...], Listed] = setting(
+        (), "The linear layers to adapt, as in `q_proj,v_proj`. By default, all but the head"
+    )
     trainer_entropy_coef: float = setting(0, "The weight of the entropy bonus", ge=0, le=1)
     trainer_lr: float = setting(1e-6, "AdamW's learning rate", gt=0, le=1)
     trainer_warmup_steps: int = setting(5, "Steps over which it rises", ge=0)
@@ -81,6 +92,11 @@ class TrainConfig(Config):
         return self.trainer_groups_per_step * self.trainer_steps_per_window
 
     @property
+    def needed_estimator(self) -> Estimator | None:
+        """The estimator that a group must be useful to. A teacher has use for any group."""
+        return None if self.teacher_model_id else self.adv_estimator
+
+    @property
     def max_staleness(self) -> int:
         if self.trainer_max_staleness is not None:
             return self.trainer_max_staleness
@@ -101,6 +117,8 @@ class TrainConfig(Config):
             raise ConfigError(
                 "GRAIL_TRAINER_KL_TARGET adapts GRAIL_TRAINER_KL_COEF: set that above 0"
             )
+        if self.trainer_objective == "distill" and not self.teacher_model_id:
+            raise ConfigError("the objective distill needs a teacher: set GRAIL_TEACHER_MODEL_ID")
         if self.max_staleness < self.sync_interval - 1:
             raise ConfigError(
                 f"groups are up to {self.sync_interval - 1} steps stale before an outer step: "

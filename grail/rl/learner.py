@@ -11,19 +11,19 @@ from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.tensor import DTensor
 
+from grail.model.adapter import Adapter
 from grail.model.device import gemm_rate
 from grail.protocol.errors import ConfigError, OutageError
 from grail.rl.buffer import BufferedGroup
 from grail.rl.config import TrainConfig
 from grail.rl.distributed import WorkerGroup
-from grail.rl.losses import LOSSES, kl_to_reference, ratios
+from grail.rl.lora import write_tensors
+from grail.rl.losses import distillation, kl_to_reference, loss_of, ratios
 from grail.rl.models import DDPModel, FSDPModel, ParallelModel
 from grail.rl.optimizer import InnerOptimizer, OuterOptimizer, learning_rate
 from grail.rl.packing import MicroBatch, balance, pack
@@ -31,7 +31,7 @@ from grail.rl.state import DamagedSaveError
 
 Advantages = Sequence[Sequence[float]]  # by group and episode
 
-_MEANS = ("entropy", "kl", "clipped_share", "mismatch", "mean_ratio")
+_MEANS = ("entropy", "kl", "clipped_share", "mismatch", "mean_ratio", "teacher_kl")
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -62,16 +62,30 @@ class Learner:
     """A model and its optimizers. Made on rank 0, it is made on the other ranks too."""
 
     def __init__(
-        self, workers: WorkerGroup, config: TrainConfig, folder: Path, reference: Path | None = None
+        self,
+        workers: WorkerGroup,
+        config: TrainConfig,
+        folder: Path,
+        reference: Path | None = None,
+        teacher: Path | None = None,
+        adapter: Adapter | None = None,
     ) -> None:
+        """Under LoRA `folder` is the base, and `adapter` what to go on from, if anything."""
         config = TrainConfig.of(config)  # no secret goes to another rank
         config.check()
         self.workers, self._config = workers, config
         self._world, self._device = workers.world, workers.device.torch_device
         self._is_sharded = config.strategy == "fsdp2" and self._world.size > 1
-        with workers.together(Learner.__name__, (config, folder, reference), {}):
+        with workers.together(Learner.__name__, (config, folder, reference, teacher, adapter), {}):
             self.model = self._load_model(folder, learns=True)
-            self._reference = self._load_model(reference, learns=False) if reference else None
+            if lora := self.model.lora:
+                lora.initialize(self.model.masters, adapter)
+                self.model.refresh()
+            self._reference = None
+            if reference:
+                is_base = lora and reference == folder
+                self._reference = self.model if is_base else self._load_model(reference, False)
+            self._teacher = self._load_model(teacher, learns=False) if teacher else None
             vocabulary, masters = len(self.model.language_model.head), self.model.masters
             if self._reference and len(self._reference.language_model.head) != vocabulary:
                 raise ConfigError(
@@ -82,6 +96,8 @@ class Learner:
             if config.is_diloco:
                 self.outer = OuterOptimizer(masters, config, self._world, self._device)
             self._parameters = sum(master.numel() for master in masters.values())
+            # For a token. Frozen weights have no gradient of their own to compute.
+            self._flops = 4 * sum(p.numel() for p in self.model.parameters()) + 2 * self._parameters
             self._peak_flops = gemm_rate(workers.device)
 
     @_on_all_ranks
@@ -114,7 +130,7 @@ class Learner:
         seconds, fed = time.monotonic() - started, metrics.pop("fed")
         metrics["seconds"] = seconds
         metrics["tokens_per_second"] = metrics["tokens"] / seconds
-        metrics["mfu"] = 6 * self._parameters * fed / seconds / (world.size * self._peak_flops)
+        metrics["mfu"] = self._flops * fed / seconds / (world.size * self._peak_flops)
         return StepResult(True, metrics)
 
     def accumulate(
@@ -138,6 +154,8 @@ class Learner:
         sizes = (sum(len(m.batch.targets) for m in own), sum(len(m.batch) for m in own))
         tokens, fed, loss, *totals = world.totals(*sizes, *sums.tolist())
         means = {name: total / max(1, tokens) for name, total in zip(_MEANS, totals, strict=True)}
+        if not self._teacher:
+            del means["teacher_kl"]
         loss /= world.size if self.outer else 1
         has_data = bool(own if self.outer else tokens)
         return {"tokens": tokens, "fed": fed, "loss": loss, **means}, has_data
@@ -145,18 +163,34 @@ class Learner:
     @_on_all_ranks
     def save_weights(self, path: Path) -> None:
         """Write the weights that all ranks share to a safetensors file, in bf16."""
+        tensors = self._gather_weights()
+        if self._world.rank == 0:
+            write_tensors(tensors, path)
+
+    @_on_all_ranks
+    def save_adapter(self, folder: Path, base_name: str) -> None:
+        """Under LoRA, write the adapter that all ranks share as a PEFT folder, in fp32."""
+        if lora := self.model.lora:
+            factors = lora.gathered(self._shared_masters, self._device)
+            if self._world.rank == 0:
+                lora.write(factors, folder, base_name)
+
+    @property
+    def _shared_masters(self) -> dict[str, Tensor]:
+        return self.outer.global_parameters if self.outer else self.model.masters
+
+    def _gather_weights(self) -> dict[str, Tensor]:
+        """Bring the weights that all ranks share to rank 0's host, in bf16."""
+        if lora := self.model.lora:
+            factors = lora.gathered(self._shared_masters, self._device)
+            return lora.merged(factors, self._device) if self._world.rank == 0 else {}
         tensors = {}
-        masters = self.outer.global_parameters if self.outer else self.model.masters
-        for name, master in masters.items():
+        for name, master in self._shared_masters.items():
             if isinstance(master, DTensor):
                 master = master.detach().to(self._device, torch.bfloat16).full_tensor()  # type: ignore[attr-defined]
             if self._world.rank == 0:
                 tensors[name] = master.to("cpu", torch.bfloat16)
-        if self._world.rank == 0:
-            try:
-                save_file(tensors, path, metadata={"format": "pt"})
-            except (SafetensorError, OSError) as error:
-                raise OutageError(f"cannot write {path}: {error}") from error
+        return tensors
 
     @_on_all_ranks
     def save(self, folder: Path) -> None:
@@ -209,7 +243,7 @@ class Learner:
         lengths = [[e.sampled_tokens for chunk in s for e in chunk.episodes] for s in shares]
         # Under DiLoCo a rank's share is a whole step of its own.
         others = [] if self.outer else lengths[:rank] + lengths[rank + 1 :]
-        weights = LOSSES[self._config.trainer_objective].weights(
+        weights = loss_of(self._config.trainer_objective).weights(
             [length for part in (lengths[rank], *others) for length in part],
             max((entry.max_tokens for entry in groups), default=1),
         )
@@ -234,21 +268,23 @@ class Learner:
         logprobs, entropy = self.model(batch, micro_batch.temperatures)
         if sampled is None:
             sampled = logprobs.detach()
-        losses, clipped = LOSSES[config.trainer_objective].per_token(
+        losses, clipped = loss_of(config.trainer_objective).per_token(
             logprobs, sampled, advantages, episodes
         )
-        kl = torch.zeros_like(logprobs)
+        kl = teacher_kl = torch.zeros_like(logprobs)
         if self._reference:
-            with torch.no_grad():
-                reference, _ = self._reference(batch, micro_batch.temperatures)
-            kl = kl_to_reference(logprobs, reference)
+            kl = kl_to_reference(logprobs, self._reference.frozen(batch, micro_batch.temperatures))
             losses = losses + kl_coef * kl
+        if self._teacher:
+            teacher = self._teacher.frozen(batch, micro_batch.temperatures)
+            taught, teacher_kl = distillation(logprobs, sampled, teacher)
+            losses = losses + config.teacher_coef * taught
         if config.trainer_entropy_coef:
             losses = losses - config.trainer_entropy_coef * entropy
         loss = (weights * losses).sum()
         (loss * (self._world.size if self._is_sharded else 1)).backward()  # FSDP takes the mean
         gap = logprobs - sampled
-        parts = (loss, entropy, kl, clipped, gap.abs(), ratios(gap))
+        parts = (loss, entropy, kl, clipped, gap.abs(), ratios(gap), teacher_kl)
         return torch.stack([part.detach().sum(dtype=torch.float64) for part in parts])
 
 

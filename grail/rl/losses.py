@@ -90,6 +90,27 @@ LOSSES: dict[Objective, Loss] = {
 }
 
 
+def _unrewarded(
+    logprobs: Tensor, sampled: Tensor, advantages: Tensor, episodes: Tensor
+) -> tuple[Tensor, Tensor]:
+    return cispo(logprobs, sampled, torch.zeros_like(advantages), episodes)
+
+
+def loss_of(objective: Objective) -> Loss:
+    """Return an objective's loss on rewards. That of `distill` is 0, beside the teacher's."""
+    return Loss(_unrewarded, _token_mean) if objective == "distill" else LOSSES[objective]
+
+
+def distillation(logprobs: Tensor, sampled: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each token's loss and its estimate of KL(student || teacher), which the loss lowers.
+
+    A token's advantage is the teacher's logprob less the student's, times the ratio.
+    """
+    gap = (logprobs.detach() - teacher).clamp(-_LOG_RATIO_BOUND, _LOG_RATIO_BOUND)
+    kl = ratios(logprobs.detach() - sampled).clamp(max=RATIO_BOUND) * gap
+    return kl * logprobs, kl
+
+
 def kl_to_reference(logprobs: Tensor, reference: Tensor) -> Tensor:
     """Estimate each token's KL to the reference, never below 0, as GRPO does."""
     gap = (reference - logprobs).clamp(-_LOG_RATIO_BOUND, _LOG_RATIO_BOUND)

@@ -4,6 +4,7 @@ Both compute in the device's precision, as samplers do. Both keep fp32 master we
 step is smaller than bf16 can show.
 """
 
+from contextlib import nullcontext
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -30,6 +31,7 @@ from grail.model.varlen import FlashAttention, Spans
 from grail.protocol.errors import ConfigError
 from grail.rl.config import TrainConfig
 from grail.rl.distributed import World, local
+from grail.rl.lora import LoRA
 
 
 class ParallelModel(torch.nn.Module):
@@ -37,9 +39,12 @@ class ParallelModel(torch.nn.Module):
 
     masters: dict[str, Tensor]  # tied weights are listed once
 
-    def __init__(self, model: LanguageModel, config: TrainConfig) -> None:
+    def __init__(
+        self, model: LanguageModel, config: TrainConfig, folder: Path, learns: bool
+    ) -> None:
         super().__init__()
         self.language_model, self.module = model, model.module
+        self.lora = LoRA(self.module, config, folder) if learns and config.lora_rank else None
         _tune_layers(model, config)
 
     def forward(
@@ -53,6 +58,16 @@ class ParallelModel(torch.nn.Module):
         scores = score_batch(self.language_model, batch, temperatures)
         return scores.logprobs, scores.entropy
 
+    def frozen(self, batch: PackedBatch, temperatures: list[float]) -> Tensor:
+        """Return the logprobs without a gradient, and with any adapter off."""
+        with torch.no_grad(), self.lora.disabled() if self.lora else nullcontext():
+            logprobs: Tensor = self(batch, temperatures)[0]
+        return logprobs
+
+    def trained_parameters(self) -> dict[str, Tensor]:
+        """Return the parameters that get masters, if the model learns."""
+        return self.lora.parameters() if self.lora else dict(self.module.named_parameters())
+
     def refresh(self) -> None:
         """Take up changed masters. FSDP needs nothing, since it casts them anew for each pass."""
 
@@ -65,10 +80,10 @@ class DDPModel(ParallelModel):
     ) -> None:
         model = LanguageModel(device, may_upcast=False)
         model.load(folder)
-        super().__init__(model, config)
+        super().__init__(model, config, folder, learns)
         home = torch.device("cpu") if config.trainer_cpu_offload else model.device
         self.masters = {}
-        for name, weight in self.module.named_parameters() if learns else ():
+        for name, weight in self.trained_parameters().items() if learns else ():
             master = self.masters[name] = weight.detach().to(home, torch.float32, copy=True)
             master.grad = torch.zeros_like(master)
             is_alike = (weight.dtype, weight.device) == (master.dtype, master.device)
@@ -95,7 +110,9 @@ class FSDPModel(ParallelModel):
                 shape, dtype=torch.float32, attn_implementation=ATTENTION
             )
         model.module = module.eval().requires_grad_(learns)
-        super().__init__(model, config)
+        super().__init__(model, config, folder, learns)
+        for weight in self.lora.base_parameters().values() if self.lora else ():
+            weight.data = weight.data.to(model.dtype)  # it needs no master
 
         options: dict[str, Any] = {
             "mesh": world.mesh,
@@ -113,8 +130,8 @@ class FSDPModel(ParallelModel):
         # Its frequencies are computed, and not in any file.
         module.base_model.rotary_emb = type(module.base_model.rotary_emb)(shape).to(model.device)
 
-        self.masters = dict(module.named_parameters())
-        _read_rows(folder, self.masters, world)
+        self.masters = self.trained_parameters()
+        _read_rows(folder, self.lora.base_parameters() if self.lora else self.masters, world)
 
 
 def _move_gradient(total: Tensor, weight: Tensor) -> None:

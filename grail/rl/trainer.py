@@ -2,22 +2,23 @@
 
 import logging
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 
+from grail.model.adapter import Adapter
 from grail.model.device import DeviceConfig, every_device
 from grail.model.files import WEIGHTS_FILE
 from grail.protocol.errors import ConfigError, OutageError
-from grail.rl import state
+from grail.rl import lora, state
 from grail.rl.advantages import estimate, is_useful
 from grail.rl.buffer import BufferedGroup
 from grail.rl.config import TrainConfig
 from grail.rl.distributed import RankError, WorkerGroup
-from grail.rl.learner import Learner
+from grail.rl.learner import Advantages, Learner
 from grail.rl.limits import Limits, Stop
 from grail.rl.losses import adapted_kl_coef
-from grail.rl.state import Progress
+from grail.rl.state import DamagedSaveError, Progress
 from grail.telemetry.events import Events
 
 _SAVES = "state"
@@ -62,6 +63,7 @@ class Trainer:
         self._found: tuple[Path, Progress] | None = None  # since checking it reads it all
         self._whole_save: Path | None = None
         self._window_groups: int | None = None  # in place of the config's, for the due steps
+        self._lora_identity: str | None = None
         self.stepping_seconds = 0.0  # in all, without saves
 
     @property
@@ -76,12 +78,19 @@ class Trainer:
         reference: Path | None,
         steps: int = 0,
         window: int | None = None,
+        teacher: Path | None = None,
+        adapter: Adapter | None = None,
     ) -> None:
-        """Start with a fresh optimizer on the weights in `source`, which have had `steps` steps."""
+        """Start with a fresh optimizer on the weights in `source`, which have had `steps` steps.
+
+        Under LoRA those are the base, with `adapter` if there is one.
+        """
         with self.limits.holding("start"):
             if hasattr(self, "learner"):
                 del self.learner  # a device may not have room for two
-            self.learner = Learner(self.workers, self.config, source, reference)
+            self.learner = Learner(self.workers, self.config, source, reference, teacher, adapter)
+            adapters = self.learner.model.lora
+            self._lora_identity = adapters.identity() if adapters else None
             self.progress = Progress(
                 run_id=run_id,
                 strategy=self.config.strategy,
@@ -105,6 +114,12 @@ class Trainer:
         if not found:
             return
         (folder, saved), now = found, self.progress
+        if (identity := lora.saved_identity(folder)) != self._lora_identity:
+            raise DamagedSaveError(
+                f"{folder} is of {f'the adapter {identity}' if identity else 'all weights'}, and "
+                f"this run trains {self._lora_identity or 'all weights'}",
+                "go back to its GRAIL_LORA_* settings, or start a new run from its model",
+            )
         is_local = self.config.is_diloco or saved.strategy not in ("fsdp2", "ddp")
         if is_local and (saved.strategy, saved.ranks) != (now.strategy, now.ranks):
             raise ConfigError(
@@ -131,7 +146,7 @@ class Trainer:
         Together they take up to `size` groups, by default the config's.
         """
         self._window_groups = size
-        estimator, progress = self.config.adv_estimator, self.progress
+        estimator, progress = self.config.needed_estimator, self.progress
         with self.limits.holding("add"):
             progress.buffer.add(g for g in groups if is_useful(estimator, g.group.rewards))
             progress.window, progress.due = window, self.config.trainer_steps_per_window
@@ -139,24 +154,28 @@ class Trainer:
     def take_due_steps(self) -> None:
         """Step, and save at intervals, until none is due. Raises `Stop` at a limit."""
         while self.progress.due:
-            self.limits.check(self.progress.steps)
-            started = time.monotonic()
-            with self.limits.holding("step"):
-                applied = self._step()
-            self.stepping_seconds += time.monotonic() - started
-            every = self.config.trainer_save_steps
-            if applied and every and self.progress.steps % every == 0:
-                try:
-                    self.save()
-                except (OutageError, OSError) as error:
-                    log.error("the trainer's state is not saved this time: %s", error)
+            self.take_step(self._step)
         self.limits.check(self.progress.steps)
+
+    def take_step(self, step: Callable[[], bool]) -> None:
+        """Unless a limit is reached, run a step that ends in `learn`. Then save, if that is due."""
+        self.limits.check(self.progress.steps)
+        started = time.monotonic()
+        with self.limits.holding("step"):
+            applied = step()
+        self.stepping_seconds += time.monotonic() - started
+        every = self.config.trainer_save_steps
+        if applied and every and self.progress.steps % every == 0:
+            try:
+                self.save()
+            except (OutageError, OSError) as error:
+                log.error("the trainer's state is not saved this time: %s", error)
 
     def save(self) -> Path:
         """Save all that `resume` needs, and return its folder."""
         with self.limits.holding("save"):
             self._found = None
-            saved = state.save(self._saves, self.progress, self.learner.save, self._whole_save)
+            saved = state.save(self._saves, self.progress, self._write_save, self._whole_save)
             self._whole_save = saved
             return saved
 
@@ -174,6 +193,15 @@ class Trainer:
         with self.limits.holding("write"):
             self.learner.save_weights(folder / WEIGHTS_FILE)
 
+    def write_adapter(self, folder: Path, base_name: str) -> None:
+        """Under LoRA, write the adapter of `synced_step` as a PEFT folder."""
+        with self.limits.holding("write"):
+            self.learner.save_adapter(folder, base_name)
+
+    def _write_save(self, folder: Path) -> None:
+        self.learner.save(folder)
+        lora.mark_save(folder, self._lora_identity)
+
     def _step(self) -> bool:
         config, progress = self.config, self.progress
         size = self._window_groups or config.groups_per_window
@@ -187,20 +215,30 @@ class Trainer:
         if not batch:
             return False
         advantages = estimate(config.adv_estimator, batch, progress.baselines)
+        return self.learn(
+            batch,
+            advantages,
+            groups=len(batch),
+            reward=fmean(reward for entry in batch for reward in entry.group.rewards),
+            staleness=fmean(progress.steps - entry.step for entry in batch),
+        )
+
+    def learn(
+        self, batch: Sequence[BufferedGroup], advantages: Advantages, **described: float
+    ) -> bool:
+        """Step on a batch, and emit the event, with `described`. Returns whether it was applied."""
+        config, progress = self.config, self.progress
         result = self.learner.step(batch, advantages, progress.steps, progress.kl_coef)
         if not result.applied:
             log.error("the gradient is not finite: the step is discarded")
             self.events.emit("discarded", window=progress.window, step=progress.steps + 1)
             return False
-        staleness = fmean(progress.steps - entry.step for entry in batch)
         progress.steps += 1
         self.events.emit(
             "trained",
             window=progress.window,
             step=progress.steps,
-            groups=len(batch),
-            reward=fmean(reward for entry in batch for reward in entry.group.rewards),
-            staleness=staleness,
+            **described,
             kl_coef=progress.kl_coef,
             **result.metrics,
         )

@@ -14,7 +14,7 @@ def checksums(folder: Path) -> dict[str, str]:
     """Return the XXH3-128 of each file in a folder, by name."""
     files = sorted(folder.iterdir())
     with ThreadPoolExecutor(_THREADS, thread_name_prefix="checksum") as pool:
-        return dict(zip((file.name for file in files), pool.map(_checksum, files), strict=True))
+        return dict(zip((file.name for file in files), pool.map(checksum, files), strict=True))
 
 
 def damaged_files(folder: Path, expected: Mapping[str, str]) -> list[str]:
@@ -22,7 +22,7 @@ def damaged_files(folder: Path, expected: Mapping[str, str]) -> list[str]:
 
     def is_damaged(name: str) -> bool:
         try:
-            return _checksum(folder / name) != expected[name]
+            return checksum(folder / name) != expected[name]
         except (OSError, ValueError):
             return True
 
@@ -31,6 +31,7 @@ def damaged_files(folder: Path, expected: Mapping[str, str]) -> list[str]:
         return [name for name, damaged in found if damaged]
 
 
-def _checksum(path: Path) -> str:
+def checksum(path: Path) -> str:
+    """Return the XXH3-128 of one file."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

@@ -218,7 +218,7 @@ class Collector:
             self._appetite.group_work(policy) if policy.market else context.constants.group_size
         )
         credit = {hotkey: work / group_work for hotkey, work in consensus.credit.items()}
-        intake = Intake(subnet, context, trainer.config.adv_estimator, credit)
+        intake = Intake(subnet, context, trainer.config.needed_estimator, credit)
         if context.revision.pays_for_delivery:
             intake.copier.start(intake.records, consensus.failed)
         verifier, self._last = self._verifier(context), context

@@ -64,7 +64,7 @@ class Intake:
         self,
         subnet: Subnet,
         context: WindowContext,
-        estimator: Estimator,
+        estimator: Estimator | None,
         credit: Mapping[str, float],
     ) -> None:
         self._subnet, self.context, self._estimator = subnet, context, estimator

@@ -9,7 +9,9 @@ from pathlib import Path
 from grail.checkpoint.feed import Checkpoint, CheckpointFeed, published_for
 from grail.checkpoint.manifest import LOSSES
 from grail.checkpoint.publish import Parent, announced_link
+from grail.checkpoint.weights import Weights
 from grail.memory.roles import Training
+from grail.model.adapter import resolve_base
 from grail.model.device import DeviceConfig
 from grail.model.files import resolve_model
 from grail.network.subnet import Subnet
@@ -24,11 +26,14 @@ from grail.protocol.policy import Policy
 from grail.rl.buffer import ReplayBuffer
 from grail.rl.config import TrainConfig
 from grail.rl.limits import Limits, Stop
+from grail.rl.lora import going_on_from
 from grail.rl.state import DamagedSaveError
+from grail.rl.teacher import resolve_teacher
 from grail.rl.trainer import Trainer, rank_count
 from grail.rl.workers import open_workers
 from grail.telemetry.events import Events
 from grail.telemetry.logs import now_working_on
+from grail.trainer.adapters import KeptAdapters, LoRAStart, lora_start
 from grail.trainer.appetite import Appetite
 from grail.trainer.collector import Collected, Collector
 from grail.trainer.policy_changes import log_changes
@@ -77,6 +82,7 @@ class TrainerNode:
     # From `_load` on:
     _policy: Policy
     _training: Training | None = None
+    _lora: LoRAStart | None
     _side_files: dict[str, bytes]
     _resting: RestingRows
     _rested: dict[str, bytes]  # its files, as last offered
@@ -88,6 +94,8 @@ class TrainerNode:
         self._run = replace(run, private_folder=state_dir / "private")
         self._state_dir, self._outgoing = state_dir, state_dir / "outgoing"
         self.publisher = Publisher(subnet, feed, self._outgoing, run.config, trainer.events)
+        trainer.config = going_on_from(run.adapter, trainer.config)
+        self._adapters = KeptAdapters(state_dir, run.config.trainer_keep_checkpoints)
         self._appetite = Appetite(trainer.config, subnet.constants)
         self._start(may_resume=True)
         self._collector = Collector(
@@ -147,7 +155,7 @@ class TrainerNode:
             self.publisher.resume()
             return
         try:
-            write = partial(trainer.write_model, self._side_files | resting)
+            write = partial(self._write_checkpoint, self._side_files | resting)
             self.publisher.offer(write, self._policy, step, trainer.progress.window)
             self._rested = resting
         except (OutageError, OSError) as error:
@@ -160,6 +168,12 @@ class TrainerNode:
         if self._await(self.publisher.wait, until) and self.publisher.step is None:
             self.publish()
             self._await(self.publisher.wait, until)
+
+    def _write_checkpoint(self, side_files: dict[str, bytes], folder: Path) -> None:
+        self.trainer.write_model(side_files, folder)
+        if self._lora:
+            write = partial(self.trainer.write_adapter, base_name=self._lora.base_name)
+            self._adapters.add(Weights.open(folder).hash(), self._lora.base_hash, write)
 
     def _collect(self, window: int, until: int) -> Collected:
         """Collect a window, trying again through an outage until block `until`."""
@@ -269,9 +283,16 @@ class TrainerNode:
         step, window = (best.manifest.step, best.manifest.trained_through) if best else (0, None)
         trainer, reference = self.trainer, self._reference()
         samples = self._run.config.evaluated_samples
-        training = Training.of(trainer, self._policy, source, reference, samples)
+        teacher = resolve_teacher(trainer.config, source, self._policy.context_length)
+        self._lora, adapter = None, None
+        if trainer.config.lora_rank:
+            self._lora = lora_start(trainer.config, self._run, best, source, self._state_dir)
+            source, adapter = self._lora.base, self._lora.adapter
+        training = Training.of(trainer, self._policy, source, reference, samples, teacher)
         self._training = training.require(trainer.workers, self._training)
-        start = partial(trainer.start, self._run.id, source, reference, step, window)
+        start = partial(
+            trainer.start, self._run.id, source, reference, step, window, teacher, adapter
+        )
         start()
         if recovery.is_same_run:
             if not isinstance(recovery.parent, Parent):
@@ -320,8 +341,10 @@ class TrainerNode:
         config = self.trainer.config
         if not config.trainer_kl_coef:
             return None
-        if config.ref_model_id or isinstance(self._run.origin, str):
-            return resolve_model(config.ref_model_id or str(self._run.origin))
+        if config.ref_model_id:
+            return resolve_model(config.ref_model_id)
+        if isinstance(self._run.origin, str):
+            return self._origin()
         # The bucket will prune it.
         return kept_copy(self._state_dir / f"reference-{self._run.id}", self._origin)
 
@@ -332,6 +355,6 @@ class TrainerNode:
                 "a KL term GRAIL_REF_MODEL_ID: pass --model, or set that"
             )
         if isinstance(origin, str):
-            return resolve_model(origin)
+            return resolve_base(origin)
         lineage = self._feed.own()
         return self._feed.fetch(lineage.back_to(published_for(lineage, origin).link)).folder

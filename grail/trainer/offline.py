@@ -20,6 +20,7 @@ from grail.generate.graded import GradedGroup, Rollout
 from grail.generate.launch import EnginePlan
 from grail.generate.rollouts import GroupRequest, generate_groups
 from grail.memory.roles import Training
+from grail.model.adapter import resolve_base
 from grail.model.device import DeviceConfig
 from grail.model.files import resolve_model
 from grail.model.language_model import LanguageModel
@@ -33,6 +34,8 @@ from grail.rl.advantages import is_useful, rewards_differ
 from grail.rl.buffer import BufferedGroup
 from grail.rl.config import TrainConfig
 from grail.rl.limits import Limits, Stop
+from grail.rl.lora import going_on_from
+from grail.rl.teacher import resolve_teacher
 from grail.rl.trainer import Trainer, fixed_ranks, rank_count
 from grail.rl.workers import open_workers
 from grail.runtime.files import exclusive
@@ -142,7 +145,8 @@ class OfflineLoop:
         """Plan the memory, with an embedded engine's of `engine_groups`, and start or resume."""
         self._trainer, self._engine = trainer, engine
         self._seed, self._folder = seed, folder
-        source, config = resolve_model(str(run.origin)), trainer.config
+        source = resolve_base(str(run.origin))
+        config = trainer.config = going_on_from(run.adapter, trainer.config)
         if any(
             source.resolve().is_relative_to(folder.resolve() / name)
             for name in (MODEL_FOLDER, SNAPSHOTS_FOLDER)
@@ -168,9 +172,11 @@ class OfflineLoop:
             raise ConfigError(f"{other}{':' if earlier else unrecorded} use a new --dir")
         reference = resolve_model(config.ref_model_id) if config.ref_model_id else source
         used = reference if config.trainer_kl_coef else None
-        training = Training.of(trainer, policy, source, used, run.config.evaluated_samples)
+        teacher = resolve_teacher(config, source, policy.context_length)
+        samples = run.config.evaluated_samples
+        training = Training.of(trainer, policy, source, used, samples, teacher)
         training.offline(engine_groups, self._scores_rounds).require(trainer.workers)
-        trainer.start(run_id, source, used)
+        trainer.start(run_id, source, used, teacher=teacher, adapter=run.adapter)
         trainer.resume()
         (folder / EVENTS_FILE).touch()  # which marks the folder as a run's
         experiment.write(folder, run.mix)
@@ -212,11 +218,12 @@ class OfflineLoop:
             if self._run.is_due_for_evaluation(number - 1):
                 self._evaluate()
             sampled = self._sample(number)
-            if flat % _EXPLAIN_EVERY == 0:
+            if flat % _EXPLAIN_EVERY == 0 and trainer.config.trainer_objective != "distill":
                 warn_if_unrewarded(sampled, f"in round {number}")
             trainer.add_groups(number, self._keep(number, sampled))
             # A running baseline also sees a difference between one round and the next.
-            if rewards_differ(trainer.config.adv_estimator, last_flat + progress.buffer.entries):
+            estimator = trainer.config.needed_estimator
+            if not estimator or rewards_differ(estimator, last_flat + progress.buffer.entries):
                 flat, last_flat = 0, []
             else:
                 flat, last_flat = flat + 1, list(progress.buffer.entries)
@@ -270,6 +277,7 @@ class OfflineLoop:
         return (
             self._run.config.trainer_score_rounds
             or config.is_diloco
+            or bool(config.lora_rank)  # the engine has the adapter merged, and so rounded
             or max(config.trainer_steps_per_window, config.trainer_max_uses) > 1
             # In fp32 the learner computes with its masters, and the engine has their rounding.
             or self._trainer.device.torch_dtype != torch.bfloat16
@@ -282,7 +290,7 @@ class OfflineLoop:
         skips_scoring = not (self._scores_rounds or trainer.progress.buffer.entries)
         for graded in groups:
             rollouts = graded.rollouts(window=number)
-            has_use = is_useful(trainer.config.adv_estimator, graded.rewards)
+            has_use = is_useful(trainer.config.needed_estimator, graded.rewards)
             if has_use and skips_scoring:
                 useful.append(to_buffer(graded, None, number, trainer.synced_step))
             elif has_use:

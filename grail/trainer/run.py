@@ -18,13 +18,15 @@ from grail.envs.own_grader import OwnGrader, require_taker
 from grail.envs.task import Task
 from grail.generate.engine import Engine
 from grail.generate.evaluate import CutShortError, evaluate
-from grail.model.files import CONFIG_FILE, TOKENIZER_FILES, read_json, resolve_model
+from grail.model.adapter import ADAPTER_WEIGHTS_FILE, Adapter, resolve_base
+from grail.model.files import CONFIG_FILE, TOKENIZER_FILES, read_json
 from grail.model.tokenizer import Tokenizer
 from grail.network.subnet import Subnet
 from grail.protocol.errors import ConfigError
 from grail.protocol.hashing import tagged_hash
 from grail.protocol.policy import Policy, Sampling, Tolerances
 from grail.protocol.schema import describe
+from grail.runtime.checksums import checksum
 from grail.runtime.files import expand_home
 from grail.telemetry.events import Events
 from grail.trainer.config import RunConfig
@@ -96,11 +98,12 @@ class Run:
         """Another origin starts a new run. A folder counts by its content, wherever it lies."""
         if self.announced_id:
             return self.announced_id
-        if isinstance(self.origin, str) and expand_home(self.origin).is_dir():
-            folder = resolve_model(self.origin)
-            files = ((folder / name).read_bytes() for name in (CONFIG_FILE, "tokenizer.json"))
-            return tagged_hash("run", Weights.open(folder).hash(), *files).hex()[:16]
-        return tagged_hash("run", str(self.origin).lower()).hex()[:16]
+        return origin_id(self.origin)
+
+    @cached_property
+    def adapter(self) -> Adapter | None:
+        """The adapter to go on from, if the origin is a PEFT folder."""
+        return Adapter.find(self.origin)
 
     def side_files(self, folder: Path) -> dict[str, bytes]:
         """Return what is published beside the weights of the model in `folder`."""
@@ -108,13 +111,7 @@ class Run:
 
     def model_files(self, folder: Path) -> dict[str, bytes]:
         """Return those of them that are no data."""
-        from grail.model.language_model import read_config  # imports torch
-
-        # The tokenizer's files keep their exact bytes, which the policy's digest covers.
-        files = {n: (folder / n).read_bytes() for n in TOKENIZER_FILES if (folder / n).exists()}
-        files |= Tokenizer(folder, self.config.chat_template).changed_files()
-        config = read_config(folder) | {"dtype": "bfloat16", "torch_dtype": "bfloat16"}
-        return files | {CONFIG_FILE: json.dumps(config, indent=2).encode()}
+        return model_files(folder, self.config.chat_template)
 
     def policy(self, folder: Path) -> Policy:
         """Return the policy for the model in `folder`, unless miners could not work under it."""
@@ -226,6 +223,28 @@ class Run:
             return
         passes = {f"pass@{k}": share for k, share in result.pass_at.items()}
         events.emit("evaluated", step=step, mean_reward=result.mean_reward, **passes)
+
+
+def origin_id(origin: str | int | None) -> str:
+    """Return the id of a run that starts from this origin."""
+    if not (isinstance(origin, str) and expand_home(origin).is_dir()):
+        return tagged_hash("run", str(origin).lower()).hex()[:16]
+    folder = resolve_base(origin)
+    parts: list[bytes | str] = [(folder / n).read_bytes() for n in (CONFIG_FILE, "tokenizer.json")]
+    if adapter := Adapter.find(origin):
+        parts += [checksum(adapter.folder / ADAPTER_WEIGHTS_FILE), str(adapter.alpha)]
+    return tagged_hash("run", Weights.open(folder).hash(), *parts).hex()[:16]
+
+
+def model_files(folder: Path, chat_template: str) -> dict[str, bytes]:
+    """Return the files that go beside the trained weights of the model in `folder`."""
+    from grail.model.language_model import read_config  # imports torch
+
+    # The tokenizer's files keep their exact bytes, which the policy's digest covers.
+    files = {n: (folder / n).read_bytes() for n in TOKENIZER_FILES if (folder / n).exists()}
+    files |= Tokenizer(folder, chat_template).changed_files()
+    config = read_config(folder) | {"dtype": "bfloat16", "torch_dtype": "bfloat16"}
+    return files | {CONFIG_FILE: json.dumps(config, indent=2).encode()}
 
 
 def _read_mix(config: RunConfig) -> Mix:
