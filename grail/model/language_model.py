@@ -14,7 +14,7 @@ from transformers.utils import logging as transformers_logging
 from grail.model.attention import ATTENTION, Attend
 from grail.model.device import DeviceConfig
 from grail.model.files import CONFIG_FILE, read_json, require_scorable, weight_files
-from grail.model.head import LogitTransform
+from grail.model.head import LogitTransform, logprobs_and_entropy
 from grail.model.upcasting import needs_upcasting, upcast
 from grail.model.varlen import attention_for
 from grail.protocol.errors import ConfigError
@@ -109,6 +109,13 @@ class LanguageModel:
         )
         hidden_states: Tensor = output.last_hidden_state.squeeze(0)
         return hidden_states
+
+    def logprobs_and_entropy(
+        self, hidden_states: Tensor, targets: Tensor, temperatures: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Apply the head, with gradients: [tokens, hidden], [tokens] twice -> [tokens] twice."""
+        head, transform = self.head, self.logit_transform
+        return logprobs_and_entropy(hidden_states, head, targets, temperatures, transform)
 
     def _build(self, folder: Path, dtype: torch.dtype) -> None:
         self.module = None  # a device may not have room for two

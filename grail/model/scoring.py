@@ -13,7 +13,7 @@ from torch.nn.functional import embedding
 from grail.model.attention import Prefix, tree_attention
 from grail.model.batch import PackedBatch, runs_within
 from grail.model.device import to_device
-from grail.model.head import Draws, broken_model, head_output, logprobs_and_entropy, row_chunks
+from grail.model.head import Draws, broken_model, head_output, row_chunks
 from grail.model.language_model import LanguageModel
 from grail.protocol.draw import draw_position
 from grail.protocol.episode import Call, Noise
@@ -54,19 +54,20 @@ def pass_tokens(device: torch.device) -> int:
     return 4096 if device.type == "cpu" else 16384
 
 
+def batch_hidden_states(model: LanguageModel, batch: PackedBatch) -> Tensor:
+    """Feed a batch's whole row in one pass."""
+    ids, positions = (_indices(v, model.device) for v in (batch.input_ids, batch.position_ids))
+    return model.hidden_states(ids, positions, tree_attention(model.attention, batch.segments))
+
+
 def score_batch(model: LanguageModel, batch: PackedBatch, temperatures: Sequence[float]) -> Scores:
     """Score a batch in one pass with gradients, for training. Each call has its temperature."""
-    device = model.device
-    input_ids, position_ids = (_indices(v, device) for v in (batch.input_ids, batch.position_ids))
-    attend = tree_attention(model.attention, batch.segments)
-    hidden = model.hidden_states(input_ids, position_ids, attend)
-    logprobs, entropy = logprobs_and_entropy(
+    device, hidden = model.device, batch_hidden_states(model, batch)
+    logprobs, entropy = model.logprobs_and_entropy(
         # Indexing would add up a shared state's gradients in no fixed order.
         embedding(_indices(batch.logits_indices, device), hidden),
-        model.head,
         _indices(batch.targets, device),
         to_device(np.repeat(temperatures, batch.lengths).astype(np.float32), device),
-        model.logit_transform,
     )
     return Scores(batch, hidden, logprobs, entropy)
 

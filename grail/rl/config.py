@@ -68,6 +68,15 @@ class TrainConfig(Config):
     dist_strategy: Annotated[Strategy, AnyCase] = setting(
         "fsdp2", "Or `ddp`, `diloco`, `pulse_diloco`"
     )
+    dist_tp_degree: int = setting(
+        1, "Ranks that [split](trainer.md#the-mesh) each layer, and the vocabulary", ge=1, le=256
+    )
+    dist_ep_degree: int = setting(1, "Ranks that split a layer's experts", ge=1, le=1024)
+    dist_cp_degree: int = setting(1, "Ranks that split a micro-batch's tokens", ge=1, le=256)
+    dist_pp_degree: int = setting(1, "Stages of a pipeline, which split the layers", ge=1, le=256)
+    dist_diloco_groups: int | None = setting(
+        None, "DiLoCo's replicas, each under FSDP. By default, all that the ranks allow", ge=1
+    )
     dist_pulse_diloco: bool = setting(False, "Makes `diloco` mean `pulse_diloco`")
     dist_diloco_inner_steps: int = setting(10, "Steps between outer steps", ge=1)
     dist_diloco_outer_lr: float = setting(0.7, "The outer step's learning rate", gt=0, le=2)
@@ -112,6 +121,10 @@ class TrainConfig(Config):
         if self.dist_pulse_diloco and "diloco" not in self.dist_strategy:
             raise ConfigError(
                 "GRAIL_DIST_PULSE_DILOCO needs GRAIL_DIST_STRATEGY=diloco: set that too"
+            )
+        if self.dist_diloco_groups and not self.is_diloco:
+            raise ConfigError(
+                "GRAIL_DIST_DILOCO_GROUPS needs GRAIL_DIST_STRATEGY=diloco: set that too"
             )
         if self.trainer_kl_target and not self.trainer_kl_coef:
             raise ConfigError(

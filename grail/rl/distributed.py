@@ -5,7 +5,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed._functional_collectives import all_to_all_single_autograd, wait_tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
@@ -35,22 +36,26 @@ class RankError(GrailError):
 
 @dataclass(frozen=True)
 class World:
-    """A rank's place among the others. Alone, it has no mesh and needs no process group."""
+    """A rank's place among all ranks, or some. Alone, it needs no mesh and no process group."""
 
     mesh: DeviceMesh | None = None
 
     @property
     def rank(self) -> int:
-        return 0 if self.mesh is None else self.mesh.get_rank()
+        return 0 if self.mesh is None else self.mesh.get_local_rank()
 
     @property
     def size(self) -> int:
         return 1 if self.mesh is None else self.mesh.size()
 
+    @property
+    def group(self) -> Any:
+        return None if self.mesh is None else self.mesh.get_group()
+
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Sum a tensor over the ranks, in place."""
         if self.size > 1:
-            dist.all_reduce(tensor)
+            dist.all_reduce(tensor, group=self.group)
         return tensor
 
     def totals(self, *values: float) -> list[float]:
@@ -62,15 +67,40 @@ class World:
         if self.size == 1:
             return [tensor]
         parts = [torch.empty_like(tensor) for _ in range(self.size)]
-        dist.all_gather(parts, tensor)
+        dist.all_gather(parts, tensor, self.group)
         return parts
 
     def all_gather_objects(self, own: _Object) -> list[_Object]:
         """Return every rank's object."""
         parts = [own] * self.size
         if self.size > 1:
-            dist.all_gather_object(parts, own)
+            dist.all_gather_object(parts, own, self.group)
         return parts
+
+    def scatter(self, parts: Sequence[_Object]) -> _Object:
+        """Return this rank's own of the first rank's parts. Other ranks' are not read."""
+        if self.size == 1:
+            return parts[0]
+        box: list[Any] = [None]
+        dist.scatter_object_list(box, list(parts) or None, group=self.group, group_src=0)
+        own: _Object = box[0]
+        return own
+
+    def all_to_all(self, tensor: Tensor) -> Tensor:
+        """Send `tensor[n]` to rank n, and return what each has sent here. It has a gradient."""
+        received: Tensor = wait_tensor(
+            all_to_all_single_autograd(tensor.contiguous(), None, None, self.group)
+        )
+        return received
+
+    def swap(self, tensor: Tensor, rank: int) -> Tensor:
+        """Trade a tensor for the like one of another rank."""
+        theirs = torch.empty_like(tensor)
+        peer: dict[str, Any] = {"group": self.group, "group_peer": rank}
+        transfers = [dist.P2POp(dist.isend, tensor, **peer), dist.P2POp(dist.irecv, theirs, **peer)]
+        for transfer in dist.batch_isend_irecv(transfers):
+            transfer.wait()
+        return theirs
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -14,19 +14,23 @@ import torch
 from torch import Tensor
 from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.tensor import DTensor
 
 from grail.model.adapter import Adapter
 from grail.model.device import gemm_rate
+from grail.model.head import runs_of
 from grail.protocol.errors import ConfigError, OutageError
 from grail.rl.buffer import BufferedGroup
 from grail.rl.config import TrainConfig
-from grail.rl.distributed import WorkerGroup
+from grail.rl.distributed import WorkerGroup, local
 from grail.rl.lora import write_tensors
 from grail.rl.losses import distillation, kl_to_reference, loss_of, ratios
+from grail.rl.mesh import Mesh
+from grail.rl.mesh_shape import MeshShape
 from grail.rl.models import DDPModel, FSDPModel, ParallelModel
 from grail.rl.optimizer import InnerOptimizer, OuterOptimizer, learning_rate
-from grail.rl.packing import MicroBatch, balance, pack
+from grail.rl.packing import MicroBatch, deal, pack
+from grail.rl.pipeline import RUN_PER_STAGE
+from grail.rl.shards import gather_on_host
 from grail.rl.state import DamagedSaveError
 
 Advantages = Sequence[Sequence[float]]  # by group and episode
@@ -75,8 +79,12 @@ class Learner:
         config.check()
         self.workers, self._config = workers, config
         self._world, self._device = workers.world, workers.device.torch_device
-        self._is_sharded = config.strategy == "fsdp2" and self._world.size > 1
+        shape = MeshShape.of(config, self._world.size)
+        for model in filter(None, (folder, reference, teacher)):
+            shape.require_fit(model)
+        self._is_sharded = shape.replica_ranks > 1
         with workers.together(Learner.__name__, (config, folder, reference, teacher, adapter), {}):
+            self.mesh = Mesh.of(workers, shape)
             self.model = self._load_model(folder, learns=True)
             if lora := self.model.lora:
                 lora.initialize(self.model.masters, adapter)
@@ -86,43 +94,49 @@ class Learner:
                 is_base = lora and reference == folder
                 self._reference = self.model if is_base else self._load_model(reference, False)
             self._teacher = self._load_model(teacher, learns=False) if teacher else None
-            vocabulary, masters = len(self.model.language_model.head), self.model.masters
-            if self._reference and len(self._reference.language_model.head) != vocabulary:
+            vocabulary, masters = self.model.module.config.vocab_size, self.model.masters
+            if self._reference and self._reference.module.config.vocab_size != vocabulary:
                 raise ConfigError(
                     "the reference model has another vocabulary: change GRAIL_REF_MODEL_ID"
                 )
             self.optimizer = InnerOptimizer(masters)
             self.outer = None
             if config.is_diloco:
-                self.outer = OuterOptimizer(masters, config, self._world, self._device)
-            self._parameters = sum(master.numel() for master in masters.values())
+                self.outer = OuterOptimizer(masters, config, self.mesh.replicas, self._device)
+            self._parameters = self._count(masters)
             # For a token. Frozen weights have no gradient of their own to compute.
-            self._flops = 4 * sum(p.numel() for p in self.model.parameters()) + 2 * self._parameters
+            every = dict(self.model.module.named_parameters())
+            self._flops = 4 * self._count(every) + 2 * self._parameters
             self._peak_flops = gemm_rate(workers.device)
 
-    @_on_all_ranks
     def step(
         self, groups: Sequence[BufferedGroup], advantages: Advantages, step: int, kl_coef: float
     ) -> StepResult:
         """Take an optimizer step on these groups. `step` counts the steps before this one."""
-        started, config, world = time.monotonic(), self._config, self._world
         if any(entry.step != step and not entry.is_scored for entry in groups):
             raise ValueError("a group that other weights drew must be scored")
+        # The other ranks are sent no groups, and later their own shares of them.
+        with self.workers.together(Learner.step.__name__, ((), (), step, kl_coef), {}):
+            return self._step(groups, advantages, step, kl_coef)
+
+    def _step(
+        self, groups: Sequence[BufferedGroup], advantages: Advantages, step: int, kl_coef: float
+    ) -> StepResult:
+        started, config, world, mesh = time.monotonic(), self._config, self._world, self.mesh
         metrics, has_data = self.accumulate(groups, advantages, kl_coef)
-        gradients = self.optimizer.gradients().values()
+        gradients = (g for n, g in self.optimizer.gradients().items() if n not in self.model.copies)
         square = float(sum(torch.linalg.vector_norm(g).double() ** 2 for g in gradients))
-        # Shards each hold a part of one gradient, and replicas each a whole one.
-        copies, [squares] = 1 if self._is_sharded else world.size, world.totals(square)
-        metrics["gradient_norm"] = math.sqrt(squares / copies)
-        if not math.isfinite(squares):
+        squares = [sum(replica) for replica in mesh.by_replica(square)]
+        metrics["gradient_norm"] = math.sqrt(sum(squares) / len(squares))
+        if not math.isfinite(sum(squares)):
             return StepResult(False, metrics)
 
-        norm = math.sqrt(square) if self.outer else metrics["gradient_norm"]
+        norm = math.sqrt(squares[mesh.replica]) if self.outer else metrics["gradient_norm"]
         metrics["lr"], changed = learning_rate(config, step), 0
         if has_data:
             scale = min(1, config.trainer_max_grad_norm / (norm + 1e-6))
-            changed = self.optimizer.step(metrics["lr"], scale)
-        metrics["changed_share"] = world.totals(changed)[0] / copies / self._parameters
+            changed = self.optimizer.step(metrics["lr"], scale, self.model.copies)
+        metrics["changed_share"] = world.totals(changed)[0] / len(squares) / self._parameters
         if self.outer and (step + 1) % config.sync_interval == 0:
             metrics["sync_bytes"] = self.outer.step()
         self.model.refresh()
@@ -137,60 +151,58 @@ class Learner:
         self, groups: Sequence[BufferedGroup], advantages: Advantages, kl_coef: float
     ) -> tuple[dict[str, float], bool]:
         """Leave the step's gradient on the masters. Returns metrics, and whether it has data."""
-        world = self._world
+        mesh = self.mesh
         for gradient in self.optimizer.gradients().values():
             gradient.zero_()
         own, fillers = self._micro_batches(groups, advantages)
-        sums = torch.zeros(1 + len(_MEANS), dtype=torch.float64, device=self._device)
-        for micro_batch in own:
-            sums += self._backward(micro_batch, kl_coef)
-        for filler in fillers:
-            self._backward(filler, kl_coef)
-        if world.size > 1 and not (self._is_sharded or self.outer):
+        every, results = own + fillers, []
+        for run in runs_of(1 if mesh.pp.size == 1 else RUN_PER_STAGE * mesh.pp.size, len(every)):
+            results += self._backward(every[run], kl_coef)
+        self.model.finish_gradients()
+        if mesh.replicas.size > 1 and not self.outer:
             for gradient in self.optimizer.gradients().values():
                 # An offloaded one too goes over the GPUs' links, which are faster than the hosts'.
-                gradient.copy_(world.all_reduce(gradient.to(self._device)))
+                gradient.copy_(mesh.replicas.all_reduce(gradient.to(self._device)))
 
-        sizes = (sum(len(m.batch.targets) for m in own), sum(len(m.batch) for m in own))
-        tokens, fed, loss, *totals = world.totals(*sizes, *sums.tolist())
+        counted = own if mesh.reports else []
+        sums = torch.zeros(1 + len(_MEANS), dtype=torch.float64, device=self._device)
+        sums = sum(results[: len(counted)], sums)
+        sizes = (sum(len(m.batch.targets) for m in counted), sum(len(m.batch) for m in counted))
+        tokens, fed, loss, *totals = self._world.totals(*sizes, *sums.tolist())
         means = {name: total / max(1, tokens) for name, total in zip(_MEANS, totals, strict=True)}
         if not self._teacher:
             del means["teacher_kl"]
-        loss /= world.size if self.outer else 1
-        has_data = bool(own if self.outer else tokens)
+        loss /= mesh.replicas.size if self.outer else 1
+        has_data = any(mesh.by_replica(len(own))[mesh.replica]) if self.outer else bool(tokens)
         return {"tokens": tokens, "fed": fed, "loss": loss, **means}, has_data
 
     @_on_all_ranks
     def save_weights(self, path: Path) -> None:
         """Write the weights that all ranks share to a safetensors file, in bf16."""
-        tensors = self._gather_weights()
+        if self.model.lora:
+            factors = self._gather(torch.float32)
+            tensors = self.model.lora.merged(factors, self._device) if factors else {}
+        else:
+            tensors = self._gather(torch.bfloat16)
         if self._world.rank == 0:
             write_tensors(tensors, path)
 
     @_on_all_ranks
     def save_adapter(self, folder: Path, base_name: str) -> None:
         """Under LoRA, write the adapter that all ranks share as a PEFT folder, in fp32."""
-        if lora := self.model.lora:
-            factors = lora.gathered(self._shared_masters, self._device)
-            if self._world.rank == 0:
-                lora.write(factors, folder, base_name)
+        if self.model.lora and (factors := self._gather(torch.float32)):
+            self.model.lora.write(factors, folder, base_name)
 
-    @property
-    def _shared_masters(self) -> dict[str, Tensor]:
-        return self.outer.global_parameters if self.outer else self.model.masters
+    def _gather(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        """Bring the masters that all ranks share to rank 0's host, under their stored names."""
+        masters = self.outer.global_parameters if self.outer else self.model.masters
+        tensors = gather_on_host(masters, self.mesh, self._device, dtype)
+        return self.model.lora.gathered(tensors, self._device) if self.model.lora else tensors
 
-    def _gather_weights(self) -> dict[str, Tensor]:
-        """Bring the weights that all ranks share to rank 0's host, in bf16."""
-        if lora := self.model.lora:
-            factors = lora.gathered(self._shared_masters, self._device)
-            return lora.merged(factors, self._device) if self._world.rank == 0 else {}
-        tensors = {}
-        for name, master in self._shared_masters.items():
-            if isinstance(master, DTensor):
-                master = master.detach().to(self._device, torch.bfloat16).full_tensor()  # type: ignore[attr-defined]
-            if self._world.rank == 0:
-                tensors[name] = master.to("cpu", torch.bfloat16)
-        return tensors
+    def _count(self, parameters: dict[str, Tensor]) -> float:
+        """Count the entries of which these are this rank's part."""
+        own = sum(local(p).numel() for n, p in parameters.items() if n not in self.model.copies)
+        return sum(self.mesh.by_replica(own)[0])
 
     @_on_all_ranks
     def save(self, folder: Path) -> None:
@@ -226,66 +238,78 @@ class Learner:
         state = self.optimizer.state()
         if self.outer:
             own = (state | self.outer.own_state()).items()
-            state = {f"rank{self._world.rank}.{n}": t for n, t in own} | self.outer.shared_state()
+            state = {f"rank{self.mesh.replica}.{n}": t for n, t in own} | self.outer.shared_state()
         return state | {"rng": torch.get_rng_state()}
 
     def _load_model(self, folder: Path, learns: bool) -> ParallelModel:
         if self._is_sharded:
-            return FSDPModel(folder, self.workers.device, self._config, learns, self._world)
+            return FSDPModel(folder, self.workers.device, self._config, learns, self.mesh)
         return DDPModel(folder, self.workers.device, self._config, learns)
 
     def _micro_batches(
         self, groups: Sequence[BufferedGroup], advantages: Advantages
     ) -> tuple[list[MicroBatch], list[MicroBatch]]:
         """Return this rank's micro-batches, and the fillers that give it as many as any other."""
-        budget = self._config.trainer_micro_batch_tokens
-        shares, rank = balance(groups, advantages, budget, self._world.size), self._world.rank
-        lengths = [[e.sampled_tokens for chunk in s for e in chunk.episodes] for s in shares]
-        # Under DiLoCo a rank's share is a whole step of its own.
-        others = [] if self.outer else lengths[:rank] + lengths[rank + 1 :]
-        weights = loss_of(self._config.trainer_objective).weights(
-            [length for part in (lengths[rank], *others) for length in part],
-            max((entry.max_tokens for entry in groups), default=1),
-        )
-        own = pack(shares[rank], weights, budget)
-        fillers = []
-        if self._is_sharded:  # every pass is a collective
-            passes = int(torch.cat(self._world.all_gather(torch.tensor([len(own)]))).max())
+        mesh, budget = self.mesh, self._config.trainer_micro_batch_tokens
+        shares = [] if self._world.rank else deal(groups, advantages, self._config, mesh.shape)
+        share = mesh.scatter(shares)
+        own, fillers = pack(share.chunks, share.weights, budget), []
+        if self._is_sharded:  # every pass is a collective, and the first makes the gradients
+            passes = int(max(1, *mesh.by_replica(len(own))[mesh.replica]))
             fillers = [MicroBatch.filler()] * (passes - len(own))
         if self._config.trainer_compile:
             own, fillers = ([m.padded(budget) for m in part] for part in (own, fillers))
         return own, fillers
 
-    def _backward(self, micro_batch: MicroBatch, kl_coef: float) -> Tensor:
-        """Add a micro-batch's gradient. Returns its loss, and the sums of `_MEANS`."""
-        config, batch = self._config, micro_batch.batch
+    def _backward(self, run: Sequence[MicroBatch], kl_coef: float) -> list[Tensor]:
+        """Add these micro-batches' gradient. Returns the sums of `_loss`, on the last stage."""
+        frozen = [model.frozen(run) if model else [] for model in (self._reference, self._teacher)]
+        results = []
+
+        def loss(number: int, logprobs: Tensor, entropy: Tensor) -> Tensor:
+            reference, teacher = (each[number] if each else None for each in frozen)
+            own, sums = self._loss(run[number], logprobs, entropy, reference, teacher, kl_coef)
+            results.append(sums)
+            return own
+
+        self.model.passes(run, loss)
+        return results
+
+    def _loss(
+        self,
+        micro_batch: MicroBatch,
+        logprobs: Tensor,
+        entropy: Tensor,
+        reference: Tensor | None,
+        teacher: Tensor | None,
+        kl_coef: float,
+    ) -> tuple[Tensor, Tensor]:
+        """Return a micro-batch's loss, and for the metrics that and the sums of `_MEANS`."""
+        config = self._config
         scored = micro_batch.sampling_logprobs
         sampled = None if scored is None else torch.from_numpy(scored).to(self._device)
         advantages, weights, episodes = (
             torch.from_numpy(values).to(self._device)
             for values in (micro_batch.advantages, micro_batch.weights, micro_batch.episodes)
         )
-        logprobs, entropy = self.model(batch, micro_batch.temperatures)
         if sampled is None:
             sampled = logprobs.detach()
         losses, clipped = loss_of(config.trainer_objective).per_token(
             logprobs, sampled, advantages, episodes
         )
         kl = teacher_kl = torch.zeros_like(logprobs)
-        if self._reference:
-            kl = kl_to_reference(logprobs, self._reference.frozen(batch, micro_batch.temperatures))
+        if reference is not None:
+            kl = kl_to_reference(logprobs, reference)
             losses = losses + kl_coef * kl
-        if self._teacher:
-            teacher = self._teacher.frozen(batch, micro_batch.temperatures)
+        if teacher is not None:
             taught, teacher_kl = distillation(logprobs, sampled, teacher)
             losses = losses + config.teacher_coef * taught
         if config.trainer_entropy_coef:
             losses = losses - config.trainer_entropy_coef * entropy
         loss = (weights * losses).sum()
-        (loss * (self._world.size if self._is_sharded else 1)).backward()  # FSDP takes the mean
         gap = logprobs - sampled
         parts = (loss, entropy, kl, clipped, gap.abs(), ratios(gap), teacher_kl)
-        return torch.stack([part.detach().sum(dtype=torch.float64) for part in parts])
+        return loss, torch.stack([part.detach().sum(dtype=torch.float64) for part in parts])
 
 
 def _first_cause(error: CheckpointException) -> str:

@@ -4,6 +4,7 @@ Both compute in the device's precision, as samplers do. Both keep fp32 master we
 step is smaller than bf16 can show.
 """
 
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from importlib import import_module
@@ -26,18 +27,27 @@ from grail.model.language_model import (
     read_config,
     stored_tensors,
 )
-from grail.model.scoring import score_batch
+from grail.model.scoring import batch_hidden_states, score_batch
 from grail.model.varlen import FlashAttention, Spans
 from grail.protocol.errors import ConfigError
 from grail.rl.config import TrainConfig
-from grail.rl.distributed import World, local
+from grail.rl.distributed import local
 from grail.rl.lora import LoRA
+from grail.rl.mesh import Mesh
+from grail.rl.packing import MicroBatch
+from grail.rl.pipeline import run_pipeline
+from grail.rl.shards import copies_in, finish_gradients, local_slices
+from grail.rl.split_model import SplitModel
+
+# (a micro-batch's number, its logprobs, its entropy) -> its loss
+Consumer = Callable[[int, Tensor, Tensor], Tensor]
 
 
 class ParallelModel(torch.nn.Module):
     """A language model with its master weights, on which a backward pass leaves the gradient."""
 
     masters: dict[str, Tensor]  # tied weights are listed once
+    copies: frozenset[str] = frozenset()  # those that another rank of the replica counts
 
     def __init__(
         self, model: LanguageModel, config: TrainConfig, folder: Path, learns: bool
@@ -58,15 +68,35 @@ class ParallelModel(torch.nn.Module):
         scores = score_batch(self.language_model, batch, temperatures)
         return scores.logprobs, scores.entropy
 
-    def frozen(self, batch: PackedBatch, temperatures: list[float]) -> Tensor:
-        """Return the logprobs without a gradient, and with any adapter off."""
-        with torch.no_grad(), self.lora.disabled() if self.lora else nullcontext():
-            logprobs: Tensor = self(batch, temperatures)[0]
-        return logprobs
-
     def trained_parameters(self) -> dict[str, Tensor]:
         """Return the parameters that get masters, if the model learns."""
-        return self.lora.parameters() if self.lora else dict(self.module.named_parameters())
+        named = self.module.named_parameters()
+        return {name: weight for name, weight in named if weight.requires_grad or not self.lora}
+
+    def passes(self, run: Sequence[MicroBatch], then: Consumer) -> None:
+        """Pass each micro-batch forward, and unless gradients are off, its loss backward.
+
+        In a pipeline, `then` is called only on the last stage.
+        """
+        for number, each in enumerate(run):
+            loss = then(number, *self(each.batch, each.temperatures))
+            if torch.is_grad_enabled():
+                loss.backward()
+
+    def frozen(self, run: Sequence[MicroBatch]) -> list[Tensor]:
+        """Return logprobs without a gradient, and with any adapter off. Earlier stages get none."""
+        found = []
+
+        def keep(_: int, logprobs: Tensor, __: Tensor) -> Tensor:
+            found.append(logprobs)
+            return logprobs.new_zeros(())
+
+        with torch.no_grad(), self.lora.disabled() if self.lora else nullcontext():
+            self.passes(run, keep)
+        return found
+
+    def finish_gradients(self) -> None:
+        """After a step's last pass, leave the replica's gradient on each of its ranks' masters."""
 
     def refresh(self) -> None:
         """Take up changed masters. FSDP needs nothing, since it casts them anew for each pass."""
@@ -97,12 +127,14 @@ class DDPModel(ParallelModel):
 
 
 class FSDPModel(ParallelModel):
-    """A model under FSDP2. It is built without memory, and each rank reads only its own rows."""
+    """A rank's part of a model, under FSDP2. It is built without memory, and reads only that."""
+
+    language_model: SplitModel
 
     def __init__(
-        self, folder: Path, device: DeviceConfig, config: TrainConfig, learns: bool, world: World
+        self, folder: Path, device: DeviceConfig, config: TrainConfig, learns: bool, mesh: Mesh
     ) -> None:
-        model, shape = LanguageModel(device), AutoConfig.from_pretrained(folder)
+        model, shape = SplitModel(device, mesh), AutoConfig.from_pretrained(folder)
         if read_config(folder).get("tie_word_embeddings") is False:
             shape.tie_word_embeddings = False
         with BUILDING, torch.device("meta"):
@@ -113,25 +145,53 @@ class FSDPModel(ParallelModel):
         super().__init__(model, config, folder, learns)
         for weight in self.lora.base_parameters().values() if self.lora else ():
             weight.data = weight.data.to(model.dtype)  # it needs no master
+        model.split()
 
+        # Inputs have the right precision, and casting would walk through the whole batch.
         options: dict[str, Any] = {
-            "mesh": world.mesh,
-            # Inputs have the right precision, and casting would walk through the whole batch.
-            "mp_policy": MixedPrecisionPolicy(
-                model.dtype, torch.float32, cast_forward_inputs=False
-            ),
+            "mp_policy": MixedPrecisionPolicy(model.dtype, torch.float32, cast_forward_inputs=False)
         }
         if config.trainer_cpu_offload:
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=model.device.type == "cuda")
-        for layer in module.base_model.layers:
-            fully_shard(layer, **options)
-        fully_shard(self, reshard_after_forward=not learns, **options)
+        for experts in model.experts:
+            fully_shard(experts, mesh=mesh.expert_fsdp.mesh, **options)
+        for layer in _layers(model):
+            fully_shard(layer, mesh=mesh.fsdp.mesh, **options)
+        fully_shard(self, mesh=mesh.fsdp.mesh, reshard_after_forward=not learns, **options)
         self.to_empty(device="cpu" if config.trainer_cpu_offload else model.device)
         # Its frequencies are computed, and not in any file.
         module.base_model.rotary_emb = type(module.base_model.rotary_emb)(shape).to(model.device)
 
-        self.masters = self.trained_parameters()
-        _read_rows(folder, self.lora.base_parameters() if self.lora else self.masters, world)
+        self.masters, self.copies = self.trained_parameters(), copies_in(model)
+        _read_shards(folder, self.lora.base_parameters() if self.lora else self.masters)
+
+    def forward(
+        self, batch: PackedBatch, temperatures: list[float], received: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """A pipeline's stage takes the one before's hidden states. All but the last give theirs."""
+        model = self.language_model
+        model.received = received
+        if model.mesh.is_last_stage:
+            return super().forward(batch, temperatures)
+        return batch_hidden_states(model, batch).clone(), None  # FSDP warns of views
+
+    def passes(self, run: Sequence[MicroBatch], then: Consumer) -> None:
+        model = self.language_model
+        if model.mesh.pp.size == 1:
+            super().passes(run, then)
+            return
+
+        def one_pass(number: int, received: Tensor | None) -> Tensor:
+            results = self(run[number].batch, run[number].temperatures, received)
+            output: Tensor = then(number, *results) if model.mesh.is_last_stage else results[0]
+            return output
+
+        rows = [-(-len(each.batch) // model.mesh.cp.size) for each in run]
+        row = torch.empty(self.module.config.hidden_size, dtype=model.dtype, device=model.device)
+        run_pipeline(model.mesh.pp, one_pass, rows, row)
+
+    def finish_gradients(self) -> None:
+        finish_gradients(self.language_model, self.masters)
 
 
 def _move_gradient(total: Tensor, weight: Tensor) -> None:
@@ -140,18 +200,23 @@ def _move_gradient(total: Tensor, weight: Tensor) -> None:
         weight.grad = None
 
 
-def _read_rows(folder: Path, masters: dict[str, Tensor], world: World) -> None:
+def _read_shards(folder: Path, masters: dict[str, Tensor]) -> None:
     waiting = dict(masters)
     for name, file in stored_tensors(folder):
         if (master := waiting.pop(name, None)) is not None:
             stored = file.get_slice(name)
             if list(master.shape) != stored.get_shape():
                 raise does_not_fit(folder, name)
-            start, own = world.rank * -(-len(master) // world.size), local(master)
-            if len(own):
-                own.copy_(stored[start : start + len(own)])
+            if (own := local(master)).numel():
+                own.copy_(stored[local_slices(master)])
     if waiting:
         raise does_not_fit(folder, min(waiting))
+
+
+def _layers(model: LanguageModel) -> list[Any]:
+    """Return the layers that this rank holds. An identity stands for those of other stages."""
+    layers = model.module.base_model.layers
+    return [layer for layer in layers if not isinstance(layer, torch.nn.Identity)]
 
 
 def _tune_layers(model: LanguageModel, config: TrainConfig) -> None:
@@ -160,7 +225,7 @@ def _tune_layers(model: LanguageModel, config: TrainConfig) -> None:
         _use_liger(model)
     if config.trainer_flash_attention_4:
         model.attention = _FlashAttention4(model.device, model.dtype)
-    for layer in model.module.base_model.layers:
+    for layer in _layers(model):
         if config.trainer_compile:  # attention stays out, since its segments differ with each batch
             for part in (layer.mlp, layer.input_layernorm, layer.post_attention_layernorm):
                 part.compile(dynamic=False)
@@ -185,7 +250,7 @@ def _use_liger(model: LanguageModel) -> None:
     def mlp(part: Any, inputs: Tensor) -> Any:
         return part.down_proj(liger.liger_swiglu(part.gate_proj(inputs), part.up_proj(inputs)))
 
-    for layer in model.module.base_model.layers:
+    for layer in _layers(model):
         layer.mlp.forward = partial(mlp, layer.mlp)
         for part in (layer.input_layernorm, layer.post_attention_layernorm):
             part.forward = partial(norm, part)

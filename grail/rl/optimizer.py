@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -64,7 +64,7 @@ class InnerOptimizer:
         """Return this rank's part of each gradient."""
         return {n: local(m.grad) for n, m in self._masters.items() if m.grad is not None}
 
-    def step(self, lr: float, gradient_scale: float) -> int:
+    def step(self, lr: float, gradient_scale: float, uncounted: Container[str] = ()) -> int:
         """Take a step on the scaled gradient, and return how many weights changed in bf16."""
         changed = []
         for name, gradient in self.gradients().items():
@@ -77,6 +77,8 @@ class InnerOptimizer:
             # A save has one count for all tensors.
             optimizer.state[master]["step"] = self._steps.to(gradient.device, copy=True)
             optimizer.step()
+            if name in uncounted:
+                continue
             pieces = (tensor.view(-1).split(PIECE) for tensor in (before, local(master)))
             changed += [a.ne(b.bfloat16()).count_nonzero() for a, b in zip(*pieces, strict=True)]
         self._steps += 1
@@ -86,6 +88,7 @@ class InnerOptimizer:
 class OuterOptimizer:
     """DiLoCo's outer step (arXiv:2311.08105), and PULSE, which sends only what bf16 would show.
 
+    `world` is the ranks that hold the same part of the model, one in each replica.
     Its state is on the host. A step brings one piece at a time to `device`, to compute and send.
     """
 
@@ -93,7 +96,7 @@ class OuterOptimizer:
         self, masters: Mapping[str, Tensor], config: TrainConfig, world: World, device: torch.device
     ) -> None:
         self._masters, self._config, self._world, self._device = masters, config, world, device
-        self.global_parameters = {n: m.to("cpu", copy=True) for n, m in masters.items()}
+        self.global_parameters = {n: m.detach().to("cpu", copy=True) for n, m in masters.items()}
         agreed, is_pulse = self.global_parameters.items(), config.strategy == "pulse_diloco"
         self._momenta = {name: torch.zeros_like(tensor) for name, tensor in agreed}
         self.residuals = {name: torch.zeros_like(tensor) for name, tensor in agreed if is_pulse}
@@ -130,7 +133,8 @@ class OuterOptimizer:
         """Yield like runs of the masters, the agreed weights, and any others that exist."""
         kinds = [self._masters, self.global_parameters, *filter(None, others)]
         for name in self._masters:
-            yield from zip(*(kind[name].view(-1).split(PIECE) for kind in kinds), strict=True)
+            flat = (local(kind[name]).view(-1) for kind in kinds)
+            yield from zip(*(each.split(PIECE) for each in flat), strict=True)
 
     @contextmanager
     def _staged(self, piece: Tensor) -> Iterator[Tensor]:

@@ -6,7 +6,7 @@ cut, since a loss may need all of its tokens at once.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,9 @@ from numpy.typing import NDArray
 from grail.model.batch import Indices, PackedBatch
 from grail.protocol.episode import Call, Episode, Floats
 from grail.rl.buffer import BufferedGroup, sampling_logprobs
+from grail.rl.config import TrainConfig
+from grail.rl.losses import loss_of
+from grail.rl.mesh_shape import MeshShape
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,33 @@ class MicroBatch:
     def padded(self, multiple: int) -> "MicroBatch":
         """Return the micro-batch with its row padded, so that a compiled graph sees few shapes."""
         return replace(self, batch=self.batch.padded(multiple))
+
+
+@dataclass(frozen=True)
+class Share:
+    """All that a rank is sent of a step's batch."""
+
+    chunks: list[Chunk]
+    weights: list[float]  # of each episode's tokens in the loss
+
+
+def deal(
+    groups: Sequence[BufferedGroup],
+    advantages: Sequence[Sequence[float]],
+    config: TrainConfig,
+    shape: MeshShape,
+) -> list[Share]:
+    """Cut a step's batch into a share for each data-parallel rank."""
+    count = shape.replicas * shape.dp
+    parts = balance(groups, advantages, config.trainer_micro_batch_tokens, count)
+    max_tokens, shares = max((entry.max_tokens for entry in groups), default=1), []
+    size = shape.dp if config.is_diloco else count  # there a replica takes a whole step of its own
+    for step in (parts[start : start + size] for start in range(0, count, size)):
+        lengths = [[e.sampled_tokens for chunk in part for e in chunk.episodes] for part in step]
+        weights = iter(loss_of(config.trainer_objective).weights([*chain(*lengths)], max_tokens))
+        pairs = zip(step, lengths, strict=True)
+        shares += [Share(part, list(islice(weights, len(own)))) for part, own in pairs]
+    return shares
 
 
 def balance(

@@ -82,7 +82,7 @@ class Progress(BaseModel):
     format: Literal[1] = 1
     run_id: str
     strategy: Strategy
-    ranks: int
+    ranks: int  # under DiLoCo, its replicas
     steps: int = 0
     window: int | None = None  # the last whose groups were taken in; offline, a round
     due: int = 0  # steps that it has yet to give

@@ -18,6 +18,7 @@ from grail.rl.distributed import RankError, WorkerGroup
 from grail.rl.learner import Advantages, Learner
 from grail.rl.limits import Limits, Stop
 from grail.rl.losses import adapted_kl_coef
+from grail.rl.mesh_shape import least_ranks
 from grail.rl.state import DamagedSaveError, Progress
 from grail.telemetry.events import Events
 
@@ -30,13 +31,17 @@ def fixed_ranks(config: TrainConfig, folder: Path | None) -> int | None:
     """Return the ranks that the settings ask for, or that a DiLoCo save in `folder` needs."""
     if "dist_nproc" in config.model_fields_set:
         return config.dist_nproc
-    return state.saved_ranks(folder / _SAVES) if folder and config.is_diloco else None
+    is_fixed = folder and config.is_diloco and not config.dist_diloco_groups
+    replicas = state.saved_ranks(folder / _SAVES) if folder and is_fixed else None
+    return replicas and replicas * least_ranks(config)
 
 
 def rank_count(config: TrainConfig, device: DeviceConfig, folder: Path | None = None) -> int:
     """Return the ranks of a trainer whose state is in `folder`: by default, one for each GPU."""
     if device.device != "cuda":
-        return config.dist_nproc
+        is_set = "dist_nproc" in config.model_fields_set
+        least = least_ranks(config) * (config.dist_diloco_groups or 1)
+        return config.dist_nproc if is_set else least
     gpus = len(every_device(device.device))
     if (ranks := fixed_ranks(config, folder) or max(1, gpus)) < gpus:
         log.info("%d of %d GPUs train, as GRAIL_DIST_NPROC or DiLoCo's save asks", ranks, gpus)
@@ -89,12 +94,12 @@ class Trainer:
             if hasattr(self, "learner"):
                 del self.learner  # a device may not have room for two
             self.learner = Learner(self.workers, self.config, source, reference, teacher, adapter)
-            adapters = self.learner.model.lora
+            adapters, mesh = self.learner.model.lora, self.learner.mesh
             self._lora_identity = adapters.identity() if adapters else None
             self.progress = Progress(
                 run_id=run_id,
                 strategy=self.config.strategy,
-                ranks=self.workers.world.size,
+                ranks=(mesh.replicas if self.config.is_diloco else mesh.world).size,
                 steps=steps,
                 window=window,
                 kl_coef=self.config.trainer_kl_coef,
@@ -123,8 +128,8 @@ class Trainer:
         is_local = self.config.is_diloco or saved.strategy not in ("fsdp2", "ddp")
         if is_local and (saved.strategy, saved.ranks) != (now.strategy, now.ranks):
             raise ConfigError(
-                f"{folder} was saved by {saved.strategy} on {saved.ranks} ranks, and DiLoCo "
-                "resumes only as it ran: go back to that, or move the folder away"
+                f"{folder} was saved by {saved.strategy} on {saved.ranks} ranks or groups, and "
+                "DiLoCo resumes only as it ran: go back to that, or move the folder away"
             )
         changes: dict[str, object] = {"strategy": now.strategy, "ranks": now.ranks}
         if self.config.trainer_kl_target is None or not saved.kl_coef:

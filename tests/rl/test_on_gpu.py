@@ -8,6 +8,8 @@ import torch
 from grail.model.batch import PackedBatch
 from grail.model.scoring import score_calls
 from grail.rl.distributed import WorkerGroup, local
+from grail.rl.mesh import Mesh
+from grail.rl.mesh_shape import MeshShape
 from grail.rl.models import DDPModel, FSDPModel
 from grail.rl.workers import _process_group
 from tests.support.models import CPU_BF16, loaded, write_loud_model, write_tiny_model
@@ -91,7 +93,7 @@ def test_fsdp_on_nccl_gives_the_whole_models_gradient(tiny, tmp_path, monkeypatc
     config, workers = train_config(trainer_cpu_offload=offload), WorkerGroup(GPU.on("cuda:0"))
     batch, gradients = PackedBatch.pack(batch_of(tiny)[1].group.calls), []
     with _process_group(workers, f"file://{tmp_path}/rendezvous", 0, 1):
-        sharded = FSDPModel(tiny, workers.device, config, True, workers.world)
+        sharded = FSDPModel(tiny, workers.device, config, True, Mesh(workers.world, MeshShape()))
         for model in (sharded, DDPModel(tiny, GPU, config, True)):
             model(batch, [0.6] * 3)[0].sum().backward()
             torch.cuda.synchronize()
