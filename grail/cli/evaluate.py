@@ -135,6 +135,7 @@ def _open_engine(
     settings: Settings, on_server: bool, folder: Path, task: "Task", samples: int
 ) -> Iterator["Engine"]:
     """Only a flag picks a server: the settings may name a miner's, whose weights we would swap."""
+    from grail.generate.admission import admit
     from grail.generate.launch import open_engine
     from grail.generate.torch_engine import TorchEngine
     from grail.memory.roles import groups_that_fit
@@ -148,6 +149,7 @@ def _open_engine(
         device, work = settings.activate(), replace(Work.of(task.policy), episodes=samples)
         most = _BATCH_COMPLETIONS // samples
         groups = groups_that_fit(Shape.of_folder(folder), device, work, most)
+        admit(folder)
         yield TorchEngine(LanguageModel(device), groups)
 
 

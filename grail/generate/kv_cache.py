@@ -1,7 +1,8 @@
 """The embedded engine's key-value cache, which gives a step one attention call a layer.
 
 Each layer has one tensor: all prompts, once each, and then every row's own tokens with room to
-grow. A row that ends leaves a gap, until the cache is next laid out.
+grow. A row that ends leaves a gap, until the cache is next laid out. A recurrent layer has a
+state for each row instead.
 """
 
 from collections.abc import Sequence
@@ -10,10 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from grail.model.attention import Attend, Prefix
+from grail.model.attention import Prefix, Route
 from grail.model.batch import Indices
 from grail.model.device import to_device
-from grail.model.varlen import Spans, VarlenAttention
+from grail.model.recurrence import Mixer, State
+from grail.model.varlen import AttentionParams, Spans, VarlenAttention
 
 RESERVED_STEPS = 64  # a row grows by this much, since most completions end early
 
@@ -21,12 +23,21 @@ RESERVED_STEPS = 64  # a row grows by this much, since most completions end earl
 class CacheEntry:
     """A group's place in the cache."""
 
-    def __init__(self, prompt: Prefix, rows: int, most: int) -> None:
-        self.prompt = prompt  # until the cache takes it in
-        self.prompt_length, self.prompt_start = len(prompt[0][0]), 0
+    def __init__(self, prompt: Prefix, prompt_length: int, rows: int, most: int) -> None:
+        self.prompt = prompt.keys_and_values  # until the cache takes it in
+        self.prompt_length, self.prompt_start = prompt_length, 0
+        copies = torch.zeros(rows, dtype=torch.long)
+        self.states = {n: forks[prompt_length].state[copies] for n, forks in prompt.forks.items()}
         self.starts: Indices = np.zeros(rows, np.int64)  # of each running row
         self.length = self.room = 0  # of each row
         self.most = most
+
+    def keep(self, is_running: np.ndarray) -> None:
+        """Drop the rows that have ended."""
+        self.starts = self.starts[is_running]
+        if self.states and not is_running.all():
+            rows = torch.from_numpy(np.flatnonzero(is_running))
+            self.states = {layer: state[rows] for layer, state in self.states.items()}
 
 
 class KVCache:
@@ -40,8 +51,8 @@ class KVCache:
         """Give back the memory."""
         self._layers = {}
 
-    def step(self, entries: Sequence[CacheEntry]) -> Attend:
-        """Return the attention of a pass that has one more token for each row of these entries.
+    def step(self, entries: Sequence[CacheEntry]) -> Route:
+        """Return the route of a pass that has one more token for each row of these entries.
 
         They keep their order from step to step, and one that is left out is forgotten.
         """
@@ -51,27 +62,44 @@ class KVCache:
         places = to_device(np.concatenate([e.starts + e.length for e in entries]), device)
         for entry in entries:
             entry.length += 1
-        spans: dict[int, Spans] = {}
+        spans: dict[tuple[int, int | None], tuple[Spans, Tensor | None]] = {}
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        def attend(
+            layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
+        ) -> Tensor:
             cached, (rows, heads, size) = self._layers[layer], key.shape
             cached.index_copy_(1, places, torch.stack((key, value)).to(dtype))
-            if (shared := query.shape[1] // heads) not in spans:
-                spans[shared] = _spans(entries, shared, device)
+            shared, window = query.shape[1] // heads, params.window
+            if (shared, window) not in spans:
+                spans[shared, window] = _spans(entries, shared, window, device)
+            visible, is_past_prompt = spans[shared, window]
             # The query heads that share a key head stand in as its queries, so keys are read once.
             # Each query is asked twice: of its group's prompt, and of its row's own tokens.
             twice = query.new_empty((2, rows, shared, heads, size), dtype=dtype)
             twice.copy_(query.unflatten(1, (heads, shared)).transpose(1, 2))
             outputs, totals = self._attention.unmasked(
-                twice.flatten(0, 2), cached[0], cached[1], spans[shared], scale
+                twice.flatten(0, 2), cached[0], cached[1], visible, params
             )
+            if is_past_prompt is not None:
+                totals[: rows * shared].masked_fill_(is_past_prompt, -torch.inf)
             own_share = totals.unflatten(0, (2, -1)).diff(dim=0)[0].sigmoid_()
             on_prompt, on_own = outputs.float().chunk(2)
             output = on_prompt.lerp_(on_own, own_share[:, :, None]).unflatten(0, (rows, shared))
             merged = query.new_empty((rows, heads, shared, size))
+            if params.sinks is not None:
+                total = totals.view(2, rows, shared, heads).logsumexp(dim=0).mT.flatten(1)
+                share = torch.as_tensor(params.kept_share(total))
+                output *= share.view(rows, heads, shared, 1).transpose(1, 2)
             return merged.copy_(output.transpose(1, 2)).flatten(1, 2)
 
-        return attend
+        def recur(layer: int, mixer: Mixer, inputs: Tensor) -> Tensor:
+            state, end = State.joined([entry.states[layer] for entry in entries]), 0
+            outputs = mixer(inputs.transpose(0, 1), state)
+            for entry in entries:
+                entry.states[layer] = state[end : (end := end + len(entry.starts))]
+            return outputs.transpose(0, 1)
+
+        return Route(attend, recur)
 
     def _lay_out(self, entries: Sequence[CacheEntry]) -> None:
         """Close the gaps, take in new prompts, and give every row room, a layer at a time."""
@@ -91,7 +119,7 @@ class KVCache:
         new = [entry for entry in entries if entry.prompt]
         if len(new) == len(entries):  # the model may be another by now
             self.clear()
-        for layer in list(self._layers or new[0].prompt):
+        for layer in list(self._layers or entries[0].prompt):
             if layer not in self._layers:
                 key = new[0].prompt[layer][0]
                 cached = key.new_empty((2, end, *key.shape[1:]), dtype=self._attention.dtype)
@@ -103,14 +131,21 @@ class KVCache:
             self._layers[layer] = cached
 
 
-def _spans(entries: Sequence[CacheEntry], queries: int, device: torch.device) -> Spans:
-    """Return the sequences of all prompts and then of all rows, with this many queries a row."""
+def _spans(
+    entries: Sequence[CacheEntry], queries: int, window: int | None, device: torch.device
+) -> tuple[Spans, Tensor | None]:
+    """Return the sequences of all prompts and then of all rows, with this many queries a row.
+
+    A prompt that the window has left keeps one key, and the second result marks its queries.
+    """
     rows = np.array([len(entry.starts) for entry in entries])
     starts = [np.array([e.prompt_start for e in entries]), *(e.starts for e in entries)]
-    lengths = np.repeat([entry.length for entry in entries], rows)
-    return Spans(
-        queries * np.concatenate((rows, np.ones_like(lengths))),
-        np.concatenate(starts),
-        np.concatenate(([entry.prompt_length for entry in entries], lengths)),
-        device,
-    )
+    own = np.array([entry.length for entry in entries])
+    keys = np.concatenate(([entry.prompt_length for entry in entries], np.repeat(own, rows)))
+    visible, is_past_prompt = keys, None
+    if window:
+        visible = keys.clip(max=np.append(window - own, np.full(rows.sum(), window))).clip(min=1)
+        if (own >= window).any():
+            is_past_prompt = to_device(np.repeat(own >= window, queries * rows)[:, None], device)
+    counts = queries * np.append(rows, np.ones(rows.sum(), np.int64))
+    return Spans(counts, np.concatenate(starts) + keys - visible, visible, device), is_past_prompt

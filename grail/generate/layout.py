@@ -7,10 +7,12 @@ from itertools import count
 from typing import Any
 
 from grail.generate.engine import EngineError
+from grail.model.files import text_config
 from grail.protocol.errors import ConfigError
 
 _USUAL_PARALLELISM = 4  # divides the attention heads of nearly every model
 _CACHE_VALUE_BYTES = 2
+_STATE_VALUES = 512  # for each hidden channel: about 256 in fp32
 
 Gpus = tuple[int, ...]
 
@@ -57,13 +59,12 @@ class Footprint:
 
     def sequences(self, gpus: int, gpu_bytes: float) -> float:
         """Return how many sequences of the whole context fit beside the weights in one server."""
-        config, heads = self.config, self.config["num_attention_heads"]
-        key_heads = config.get("num_key_value_heads") or heads
-        head = config.get("head_dim") or config["hidden_size"] // heads
-        # GPUs beyond the key heads hold copies of them.
-        values: float = 2 * config["num_hidden_layers"] * head * max(1, key_heads / gpus)
+        _, key_heads = attention_heads(self.config)
+        # GPUs beyond the key heads hold copies of them, and each holds all of a latent cache.
+        copies = gpus if text_config(self.config).get("kv_lora_rank") else max(1, gpus / key_heads)
+        values = cached_values(self.config, self.context_length) * copies / gpus
         free = gpu_bytes - self.weight_bytes / gpus
-        return free / (values * _CACHE_VALUE_BYTES * self.context_length)
+        return free / (values * _CACHE_VALUE_BYTES)
 
     def server_size(self, gpus: int, gpu_bytes: float) -> int:
         """Return the fewest GPUs that hold a group at full length, or else the most that help.
@@ -82,10 +83,30 @@ class Footprint:
         )
 
 
+def attention_heads(config: Mapping[str, Any]) -> tuple[int, int]:
+    """Return the numbers of a model's heads of queries and of keys."""
+    text = text_config(config)
+    heads = text["num_attention_heads"]
+    return heads, text.get("num_key_value_heads") or heads
+
+
+def cached_values(config: Mapping[str, Any], tokens: int) -> int:
+    """Count what a server caches of a sequence, in all layers. A recurrent state is estimated."""
+    text, (heads, key_heads) = text_config(config), attention_heads(config)
+    width = 2 * key_heads * (text.get("head_dim") or text["hidden_size"] // heads)
+    if latent := text.get("kv_lora_rank"):
+        width = latent + text.get("qk_rope_head_dim", 0)
+    window = min(tokens, text.get("sliding_window") or tokens)
+    kinds = text.get("layer_types") or ["full_attention"] * text["num_hidden_layers"]
+    sizes = {"sliding_attention": width * window, "conv": 0, "mlp": 0, "moe": 0}
+    if "linear_attention" in kinds:
+        sizes["linear_attention"] = _STATE_VALUES * text["hidden_size"]
+    return max(1, sum(sizes.get(kind, width * tokens) for kind in kinds))
+
+
 def is_divisible(config: Mapping[str, Any], parts: int) -> bool:
     """Return whether a model's attention can be split over this many GPUs."""
-    heads = config["num_attention_heads"]
-    key_heads = config.get("num_key_value_heads") or heads
+    heads, key_heads = attention_heads(config)
     return not (heads % parts or (key_heads % parts and parts % key_heads))
 
 

@@ -16,9 +16,9 @@ from typing import Any
 
 from grail.generate.endpoint import Endpoint, UnavailableError
 from grail.generate.engine import EngineError, SamplingParams
-from grail.generate.layout import is_divisible
+from grail.generate.layout import attention_heads, is_divisible
 from grail.generate.server_api import Api, LaunchOptions, Request, Response
-from grail.model.files import CONFIG_FILE, read_json, weight_files
+from grail.model.files import CONFIG_FILE, read_json, text_config, weight_files
 from grail.protocol.errors import GrailError, OutageError
 from grail.protocol.hashing import tagged_hash
 from grail.protocol.policy import Sampling
@@ -54,7 +54,8 @@ class ServedModel:
         folder, config = folder.absolute(), read_json(folder / CONFIG_FILE)
         stamps = (file.stat().st_mtime_ns for file in weight_files(folder))
         version = "grail-" + tagged_hash("served", bytes(folder), *stamps).hex()[:16]
-        return cls(folder, config, context_length or config["max_position_embeddings"], version)
+        longest = context_length or text_config(config)["max_position_embeddings"]
+        return cls(folder, config, longest, version)
 
 
 class CancelScope:
@@ -308,8 +309,7 @@ class Server:
 
 def _require_divisible(config: dict[str, Any], parts: int) -> None:
     if not is_divisible(config, parts):
-        heads = config["num_attention_heads"]
-        key_heads = config.get("num_key_value_heads") or heads
+        heads, key_heads = attention_heads(config)
         raise EngineError(
             f"tensor parallelism of {parts} does not fit a model with {heads} attention heads and "
             f"{key_heads} key heads: change GRAIL_PIPELINE_ENGINE_TP"

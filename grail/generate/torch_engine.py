@@ -193,12 +193,11 @@ class _Group:
         self._lengths = np.zeros(size, np.int64)  # 0 while a completion is running
         self._rows = np.arange(size)  # the completion in each row of the tensors
 
-        prefix: Prefix = {}
-        prompt = to_device(self.prompt.astype(np.int64), device)
-        attend = tree_attention(model.attention, [Segment(0, length)], prefix, keep=length)
+        prefix, prompt = Prefix(), to_device(self.prompt.astype(np.int64), device)
+        attend = tree_attention(model.attention, [Segment(0, length)], prefix, [length])
         hidden = model.hidden_states(prompt, torch.arange(length, device=device), attend)
         self.hidden_states = hidden[-1].repeat(size, 1)  # they predict each row's next token
-        self.cached = CacheEntry(prefix, size, self._max_tokens)
+        self.cached = CacheEntry(prefix, length, size, self._max_tokens)
         self.seen: Tensor | None = None  # the ids that the repetition penalty applies to
         if not self.params.sampling.is_plain:
             self.seen = torch.zeros((size, len(model.head)), dtype=torch.bool, device=device)
@@ -239,7 +238,8 @@ class _Group:
         if self.seen is not None:
             self.seen[np.arange(self.rows), tokens] = True
             self.seen = self.seen[np.flatnonzero(~ends)]
-        self._rows, self.cached.starts = self._rows[~ends], self.cached.starts[~ends]
+        self._rows = self._rows[~ends]
+        self.cached.keep(~ends)
 
 
 def _draw_truncated(logits: Tensor, seen: Tensor, draws: Draws, sampling: Sampling) -> Tensor:

@@ -10,6 +10,7 @@ from grail.memory.sizes import Shape, Work
 from grail.model.device import DeviceConfig, emulates_bfloat16
 from grail.model.head import chunk_rows
 from grail.model.scoring import pass_tokens
+from grail.model.varlen import QUERY_BLOCK
 from grail.rl.config import TrainConfig
 from grail.rl.optimizer import PIECE
 
@@ -20,10 +21,11 @@ _SCRATCH_BYTES = 3_000_000  # a CPU upcasts and draws in pieces that stay in its
 
 
 def weights(shape: Shape, device: DeviceConfig, name: str = "weights") -> Plan:
-    """Plan a checkpoint that is not trained. On a CPU it stays in its mapped file."""
-    if device.device == "cpu":
-        return Plan(mapped=_BF16 * shape.parameters)
+    """Plan a checkpoint that is not trained. On a CPU it stays in its mapped file, if it can."""
     size = device.torch_dtype.itemsize
+    if device.device == "cpu" and (size == _BF16 or shape.can_upcast):
+        fused = Counter({name: _BF16 * shape.in_experts})  # which are stored one by one
+        return Plan(+fused, mapped=_BF16 * (shape.parameters - shape.in_experts))
     return Plan(
         Counter({name: size * shape.parameters}), Counter(loading=size * shape.largest_tensor)
     )
@@ -34,9 +36,9 @@ def scoring(shape: Shape, device: DeviceConfig, work: Work) -> Plan:
     size, fed = device.torch_dtype.itemsize, work.fed_tokens
     one_pass = work.cut_to(pass_tokens(device.torch_device))
     state = size * shape.hidden
-    layers = _forward(shape, device, one_pass.fed_tokens, one_pass.key_tokens)
+    layers = _forward(shape, device, one_pass.fed_tokens, one_pass.key_tokens, work)
     if one_pass != work:  # the prompt's keys and values are kept, and earlier passes' results
-        layers += size * shape.layers * 2 * shape.keys * work.prompt_tokens
+        layers += size * shape.attention_layers * 2 * shape.keys * work.prompt_tokens
         layers += state * max(0, fed - one_pass.fed_tokens - one_pass.sampled_tokens // 2)
     head = state * fed + max(state * fed, _logits(shape, device, work.sampled_tokens))
     return Plan(working=Counter(scoring=max(layers, head)))
@@ -46,10 +48,13 @@ def generating(shape: Shape, device: DeviceConfig, work: Work, groups: int) -> P
     """Plan the embedded engine with this many groups at their full length, without the weights."""
     size = _FP32 if device.device == "cpu" else device.torch_dtype.itemsize
     layer = size * 2 * shape.keys * groups * work.fed_tokens
-    prompt = _forward(shape, device, work.prompt_tokens, work.prompt_tokens)
+    prompt = _forward(shape, device, work.prompt_tokens, work.prompt_tokens, work.begun)
     # The cache grows by copying a layer at a time.
     step = max(layer, prompt, _logits(shape, device, groups * work.episodes))
-    return Plan(working=Counter({"KV cache": shape.layers * layer + step}))
+    states = groups * work.episodes * shape.state_bytes
+    # A step joins one layer's states, and its formula makes a few more of their size.
+    step = max(step, 4 * states // max(1, shape.layers - shape.attention_layers))
+    return Plan(working=Counter({"KV cache": shape.attention_layers * layer + states + step}))
 
 
 def learning(
@@ -98,14 +103,30 @@ def _adapter(shape: Shape, rank: int) -> int:
     )
 
 
-def _forward(shape: Shape, device: DeviceConfig, tokens: int, key_tokens: int) -> int:
+def _forward(shape: Shape, device: DeviceConfig, tokens: int, key_tokens: int, work: Work) -> int:
     """Return the most that a layer takes without gradients."""
     size = device.torch_dtype.itemsize
-    mlp = size * (4 * shape.hidden + 3 * shape.mlp)
+    mlp = size * (4 * shape.hidden + 3 * shape.mlp) + _routed(shape, size)
     if size != _FP32 and emulates_bfloat16(device.torch_device):  # products go through fp32
         mlp += _FP32 * shape.hidden + size * shape.mlp
     attention = size * (3 * shape.hidden + 2 * shape.keys) + 2 * (size + _FP32) * shape.queries
-    return max(tokens * mlp, tokens * attention + size * 2 * shape.keys * key_tokens)
+    attending = tokens * attention + size * 2 * shape.keys * key_tokens
+    recurring = size * 5 * shape.hidden * tokens + shape.recurrent_bytes * work.longest_run // 2
+    return max(tokens * mlp, attending + 3 * _scores(shape, device, work), recurring)
+
+
+def _routed(shape: Shape, size: int) -> int:
+    """Return a token's copies for its experts: as input, as output, and weighted in fp32."""
+    return shape.routed * shape.hidden * (2 * size + _FP32)
+
+
+def _scores(shape: Shape, device: DeviceConfig, work: Work) -> int:
+    """Return one block of attention's scores, in the layers that no kernel serves."""
+    keys = work.prompt_tokens + work.completion_tokens
+    if shape.has_kernel:
+        is_looped = device.device == "cpu" or device.dtype == "float32"
+        keys = min(keys, shape.window + QUERY_BLOCK) * (is_looped and 0 < shape.window < keys)
+    return _FP32 * shape.heads * min(QUERY_BLOCK, work.longest_run) * keys
 
 
 def _logits(shape: Shape, device: DeviceConfig, rows: int) -> int:
@@ -135,14 +156,21 @@ def _backward(
     keys = tokens * chunk.key_tokens // chunk.fed_tokens
 
     norm = (_FP32 + 2 * size) * hidden
-    saved = 2 * norm + size * (2 * shape.queries + 4 * shape.mlp)
+    saved = shape.norms * norm + size * (2 * shape.queries + 4 * shape.mlp)
+    saved += size * 2 * shape.routed * hidden
     saved += shape.has_head_norms * (_FP32 + size) * (shape.queries + shape.keys)
     saved += is_cpu * (2 * _FP32 - size) * shape.queries  # whose attention is in fp32
     layer = tokens * saved + keys * 2 * shape.keys * (_FP32 if is_cpu else size)
-    if config.recomputes(device.device):
-        kept, again = shape.layers * tokens * size * hidden, layer
+    if shape.recurrent_bytes:  # which such a layer keeps in place of attention's
+        common = shape.norms * norm + size * (4 * shape.mlp + 2 * shape.routed * hidden)
+        recurrent = tokens * (common + shape.recurrent_bytes)
     else:
-        kept, again = shape.layers * layer, 0
+        recurrent = layer
+    if config.recomputes(device.device):
+        kept, again = shape.layers * tokens * size * hidden, max(layer, recurrent)
+    else:
+        others = shape.layers - shape.attention_layers
+        kept, again = shape.attention_layers * layer + max(0, others) * recurrent, 0
 
     trained = not config.lora_rank
     head = size * shape.vocabulary * hidden * trained
@@ -151,11 +179,15 @@ def _backward(
     in_layer = (
         again + tokens * size * 2 * (shape.mlp + hidden) + size * shape.mlp * hidden * trained
     )
+    in_layer += tokens * _routed(shape, size) + 6 * _scores(shape, device, chunk)
+    in_layer += size * shape.largest_experts * trained
     # A tied head's gradient waits for the embedding's, and FSDP's for the end of the pass.
     in_layer += head * (shape.is_tied or shards > 1)
     at_end = head * (1 + shape.is_tied)
     for reference in scorers:
-        scored = max(_forward(reference, device, tokens, keys), _logits(shape, device, sampled))
+        scored = max(
+            _forward(reference, device, tokens, keys, chunk), _logits(shape, device, sampled)
+        )
         gathered = size * (reference.outside_layers + 3 * reference.in_layer) * (shards > 1)
         at_head = max(at_head, tokens * (norm + 2 * size * hidden) + scored + gathered)
     if shards == 1:

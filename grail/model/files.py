@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +23,14 @@ TOKENIZER_FILES = (
     "tokenizer_config.json",
     "vocab.json",
 )
-# Families whose logits are a plain linear head over full causal attention.
-FAMILIES = ("llama", "qwen2", "qwen3")
+LONGEST_CONTEXT = 2**20  # of a model that states none
 
+_USUAL_NAMES = (
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "max_position_embeddings",
+)
 _INDEX_FILE = "model.safetensors.index.json"
 _SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 _DATA = re.compile(r"data-([0-9a-f]{64}\.jsonl|[a-z][a-z0-9_]{0,63}\.resting)")
@@ -84,25 +89,53 @@ def resolve_model(name: str, needs_tokenizer: bool = True) -> Path:
     return folder
 
 
-def require_scorable(config: dict[str, Any]) -> None:
-    """Raise `ConfigError` unless our scoring pass is exact for a model with this config."""
-    family = config.get("model_type")
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    rope_type = rope.get("rope_type", rope.get("type")) if isinstance(rope, dict) else None
-    if family not in FAMILIES:
-        problem = f"its architecture is {family!r}"
-    elif config.get("use_sliding_window") or "sliding_attention" in str(config.get("layer_types")):
-        problem = "it uses sliding-window attention"
-    elif rope_type in ("dynamic", "longrope"):
-        problem = f"its {rope_type} RoPE makes a token's score depend on the batch"
+def require_scorable(config: Mapping[str, Any]) -> None:
+    """Raise `ConfigError` if a config alone rules a model out. Admission decides on the others."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    family, text = config.get("model_type"), config.get("text_config") or config
+    if not isinstance(family, str) or family not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        problem = (
+            f"its architecture, {family!r:.60}, is no causal language model of the installed "
+            "transformers, and a model's own code is never run. Use another, or upgrade"
+        )
+    elif rope_type := _batch_dependent_rope(text):
+        problem = f"its {rope_type} RoPE makes a token's score depend on the batch. Use another"
     elif config.get("quantization_config"):
-        problem = "it is quantised"
+        problem = "it is quantised. Use a copy in bf16"
     else:
         return
-    raise ConfigError(
-        f"grail cannot score this model: {problem}. "
-        f"Use an unquantised, full-attention model of type {', '.join(FAMILIES)}"
-    )
+    raise ConfigError(f"grail cannot score this model: {problem}")
+
+
+def _batch_dependent_rope(config: Any) -> str | None:
+    """Look through a config's RoPE, which may be given for each kind of layer."""
+    if not isinstance(config, Mapping):
+        return None
+    if (kind := config.get("rope_type", config.get("type"))) in ("dynamic", "longrope"):
+        return str(kind)
+    return next(filter(None, map(_batch_dependent_rope, config.values())), None)
+
+
+def parse_config(config: Mapping[str, Any]) -> Any:
+    """Return the `transformers` config that a `config.json` holds."""
+    from transformers import AutoConfig, PreTrainedConfig
+
+    return AutoConfig.for_model(**PreTrainedConfig._decode_special_floats(dict(config)))
+
+
+def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return the part of a `config.json` that describes the language model, by the usual names."""
+    if "model_type" not in config or all(name in config for name in _USUAL_NAMES):
+        return config
+    try:
+        text = parse_config(config).get_text_config()
+        aliases = {name: getattr(text, name) for name in text.attribute_map if hasattr(text, name)}
+    except Exception as error:  # a bad config raises anything at all
+        raise ConfigError(f"cannot read the model's config: {error!r:.300}") from error
+    # A model without attention counts as having one head.
+    defaults = {"num_attention_heads": 1, "max_position_embeddings": LONGEST_CONTEXT}
+    return defaults | {k: v for k, v in (text.to_dict() | aliases).items() if v is not None}
 
 
 def _require_files(name: str, needed: list[str], files: Iterable[str]) -> None:

@@ -1,25 +1,33 @@
 """A loaded model, which takes new weights without being rebuilt."""
 
+import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging as transformers_logging
 
-from grail.model.attention import ATTENTION, Attend
+from grail.model.attention import ATTENTION, Attend, route_recurrent_layers
 from grail.model.device import DeviceConfig
-from grail.model.files import CONFIG_FILE, read_json, require_scorable, weight_files
+from grail.model.files import (
+    CONFIG_FILE,
+    LONGEST_CONTEXT,
+    parse_config,
+    read_json,
+    require_scorable,
+)
 from grail.model.head import LogitTransform, logprobs_and_entropy
-from grail.model.upcasting import needs_upcasting, upcast
+from grail.model.stored import StoredWeights, does_not_fit, read_config, stored_tensors
+from grail.model.upcasting import can_upcast, needs_upcasting, upcast
 from grail.model.varlen import attention_for
 from grail.protocol.errors import ConfigError
 
-_TIED_TENSORS = ("lm_head.weight", "model.embed_tokens.weight")
+os.environ["USE_HUB_KERNELS"] = "NO"  # or transformers would download code, and run it
 # While it builds a model, transformers changes torch's default dtype and turns off the tying of
 # weights, for the whole process. Two builds at once would restore each other's changes for good.
 BUILDING = threading.Lock()
@@ -49,20 +57,14 @@ class LanguageModel:
         held = self._config
         self._folder = self._config = None  # if this load fails, the next one starts afresh
         try:
-            dtypes = {
-                name: file.get_slice(name).get_dtype() for name, file in stored_tensors(folder)
-            }
-            upcasts = self._may_upcast and set(dtypes.values()) == {"BF16"}
+            dtypes = {file.get_slice(name).get_dtype() for name, file in stored_tensors(folder)}
+            upcasts = self._may_upcast and dtypes == {"BF16"}
+            upcasts = upcasts and can_upcast(
+                self.module if config == held else empty_module(config)
+            )
             dtype = torch.bfloat16 if upcasts else self.dtype
-            # An equal config is not enough: a head in the file unties a tied model.
-            if (
-                config == held
-                and dtype == self.head.dtype
-                and dtypes.keys() == dict(self.module.named_parameters()).keys()
-            ):
-                self._swap_weights(folder)
-            else:
-                self._build(folder, dtype)
+            if not (config == held and dtype == self.head.dtype and self._swap_weights(folder)):
+                self._build(folder, dtype, upcasts)
         except ConfigError:
             raise
         except Exception as error:  # a bad config or a full device raises anything at all
@@ -78,11 +80,16 @@ class LanguageModel:
         if self._config != read_json(folder / CONFIG_FILE):
             return False
         held: dict[str, Tensor] = self.module.state_dict()
+        stored = StoredWeights(folder, self.module)
         return all(
-            torch.equal(_bits(held[name]), _bits(file.get_tensor(name).to(held[name])))
-            for name, file in stored_tensors(folder)
-            if name in held
+            torch.equal(_bits(held[name]), _bits(stored.read(name).to(held[name])))
+            for name in stored.names
         )
+
+    @property
+    def folder(self) -> Path | None:
+        """The folder that was loaded last, unless that failed."""
+        return self._folder
 
     @property
     def head(self) -> Tensor:
@@ -97,7 +104,8 @@ class LanguageModel:
 
     @property
     def context_length(self) -> int:
-        return int(self.module.config.max_position_embeddings)
+        config = self.module.config.get_text_config()
+        return int(getattr(config, "max_position_embeddings", None) or LONGEST_CONTEXT)
 
     def hidden_states(self, input_ids: Tensor, position_ids: Tensor, attend: Attend) -> Tensor:
         """Compute the head's inputs: [tokens] twice -> [tokens, hidden]."""
@@ -117,7 +125,7 @@ class LanguageModel:
         head, transform = self.head, self.logit_transform
         return logprobs_and_entropy(hidden_states, head, targets, temperatures, transform)
 
-    def _build(self, folder: Path, dtype: torch.dtype) -> None:
+    def _build(self, folder: Path, dtype: torch.dtype, upcasts: bool) -> None:
         self.module = None  # a device may not have room for two
         transformers_logging.disable_progress_bar()
         with BUILDING:
@@ -125,6 +133,8 @@ class LanguageModel:
                 folder,
                 dtype=dtype,
                 attn_implementation=ATTENTION,
+                experts_implementation=None,  # not one that the config names
+                use_kernels=False,
                 use_safetensors=True,
                 local_files_only=True,
                 trust_remote_code=False,
@@ -136,46 +146,105 @@ class LanguageModel:
         if bad := [*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]:
             raise does_not_fit(folder, min(bad))
         self.module = module.to(self.device).eval().requires_grad_(False)
-        if self._may_upcast and dtype == torch.bfloat16:
+        route_recurrent_layers(self.module)
+        if upcasts:
             upcast(self.module, self.dtype)
 
-    def _swap_weights(self, folder: Path) -> None:
-        parameters: dict[str, torch.nn.Parameter] = dict(self.module.named_parameters())
-        for name, file in stored_tensors(folder):
-            parameter, tensor = parameters[name], file.get_tensor(name)
-            if tensor.shape != parameter.shape:
-                raise does_not_fit(folder, name)
+    def _swap_weights(self, folder: Path) -> bool:
+        """Take a folder's weights in place of ours. Returns False if it has other tensors."""
+        stored, held = StoredWeights(folder, self.module), stored_state(self.module)
+        if stored.names != held.keys():  # such as a head, which unties a tied model
+            return False
+        for name, tensor in held.items():
             # On a CPU this maps the file, so all processes share one copy in memory.
-            parameter.data = tensor.to(parameter.device, parameter.dtype)
+            tensor.data = stored.read(name).to(tensor.device, tensor.dtype)
+        return True
+
+
+class StreamedModel(LanguageModel):
+    """A model that computes in fp32 on the CPU, and reads each layer for each pass.
+
+    It needs the memory of one layer and the embeddings, however large the model is.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(DeviceConfig(device="cpu", dtype="float32"))
+
+    def load(self, folder: Path, changes: Mapping[str, Any] | None = None, **options: Any) -> None:
+        """Open a folder, with `changes` to its config. `options` go to `empty_module`."""
+        self.module = empty_module(read_config(folder) | dict(changes or {}), **options)
+        fill_buffers(self.module, self.device)
+        stored, outside = StoredWeights(folder, self.module), stored_state(self.module)
+
+        def read(tensors: Mapping[str, Tensor], *_: Any) -> None:
+            for name, tensor in tensors.items():
+                replace_values(tensor, stored.read(name).to(tensor.dtype))
+
+        def forget(tensors: Mapping[str, Tensor], *_: Any) -> None:
+            for tensor in tensors.values():
+                tensor.data = tensor.new_empty(0)
+
+        for layer in decoder_layers(self.module):
+            ids = {id(tensor) for tensor in layer.state_dict(keep_vars=True).values()}
+            own = {name: outside.pop(name) for name, t in list(outside.items()) if id(t) in ids}
+            layer.register_forward_pre_hook(partial(read, own))
+            layer.register_forward_hook(partial(forget, own))
+        read(outside)
+
+
+def empty_module(
+    config: Mapping[str, Any],
+    dtype: torch.dtype = torch.float32,
+    attention: str = ATTENTION,
+    experts: str | None = None,
+) -> Any:
+    """Build the model that a `config.json` describes on the meta device, which takes no memory."""
+    require_scorable(config)
+    with BUILDING, torch.device("meta"):
+        module: Any = AutoModelForCausalLM.from_config(
+            parse_config(config),
+            dtype=dtype,
+            attn_implementation=attention,
+            experts_implementation=experts,
+            trust_remote_code=False,
+        )
+    if attention == ATTENTION:
+        route_recurrent_layers(module)
+    return module.eval().requires_grad_(False)
+
+
+def fill_buffers(module: Any, device: torch.device) -> None:
+    """Compute an empty module's buffers that are in no file, such as RoPE's frequencies."""
+    stored = module.state_dict()
+    for name, buffer in list(module.named_buffers()):
+        if name not in stored:
+            replace_values(buffer, torch.empty_like(buffer, device=device))
+    module.initialize_weights()
+
+
+def decoder_layers(module: Any) -> list[Any]:
+    """Return the layers of a model's text part, in order."""
+    count = module.config.get_text_config().num_hidden_layers
+    lists = (p for p in module.get_decoder().modules() if isinstance(p, torch.nn.ModuleList))
+    return list(next((part for part in lists if len(part) == count), ()))
+
+
+def stored_state(module: Any) -> dict[str, Tensor]:
+    """Return the parameters and buffers that a model's files hold. Tied ones are listed once."""
+    names = module.state_dict().keys()
+    return {n: t for n, t in (*module.named_parameters(), *module.named_buffers()) if n in names}
+
+
+def replace_values(tensor: Tensor, values: Tensor) -> None:
+    """Give a tensor new values, even if it is on the meta device. Its holders keep it."""
+    if not tensor.is_meta:
+        tensor.data = values
+    elif isinstance(tensor, torch.nn.Parameter):
+        torch.utils.swap_tensors(tensor, torch.nn.Parameter(values, requires_grad=False))
+    else:
+        torch.utils.swap_tensors(tensor, values.detach())
 
 
 def _bits(tensor: Tensor) -> Tensor:
     """View a tensor as integers, since a NaN does not equal itself."""
     return tensor.flatten().view(torch.int16 if tensor.element_size() > 1 else torch.int8)
-
-
-def stored_tensors(folder: Path) -> Iterator[tuple[str, Any]]:
-    """Yield the name of each tensor in a model's folder, with its open safetensors file."""
-    for path in weight_files(folder):
-        with safe_open(path, framework="pt") as file:
-            yield from ((name, file) for name in file.keys())  # noqa: SIM118
-
-
-def read_config(folder: Path) -> dict[str, Any]:
-    """Read `config.json`, corrected to untied if the weights have a head of their own.
-
-    `transformers` loads such a head whatever the config says, and inference servers do not.
-    """
-    config = read_json(folder / CONFIG_FILE)
-    if config.get("tie_word_embeddings"):
-        pair = [file.get_tensor(n) for n, file in stored_tensors(folder) if n in _TIED_TENSORS]
-        if len(pair) == 2 and not torch.equal(*pair):
-            config["tie_word_embeddings"] = False
-    return config
-
-
-def does_not_fit(folder: Path, name: str) -> ConfigError:
-    """Return the error for a tensor that the config needs, and the folder lacks."""
-    return ConfigError(
-        f"the weights in {folder} do not fit its config: {name} is absent or misshapen"
-    )

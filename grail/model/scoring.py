@@ -86,7 +86,7 @@ def score_calls(
     replayed for its margins.
     """
     batch, device = PackedBatch.pack(calls, feed_last), model.device
-    hidden = _hidden_states(model, batch)
+    hidden = hidden_states_in_passes(model, batch, pass_tokens(device))
     places, targets = _indices(batch.logits_indices, device), _indices(batch.targets, device)
     draws = _draws(batch, sampling.temperature, noise, device) if sampling and noise else None
     temperature, chunks = sampling.temperature if sampling else 1, []
@@ -110,17 +110,16 @@ def score_calls(
     ]
 
 
-def _hidden_states(model: LanguageModel, batch: PackedBatch) -> Tensor:
-    """Feed the row in passes, each of which hands the next the keys and values that it shares."""
-    prefix: Prefix = {}
+def hidden_states_in_passes(model: LanguageModel, batch: PackedBatch, tokens: int) -> Tensor:
+    """Feed the row in passes of about this size, each of which hands the next what it shares."""
+    prefix = Prefix()
     ids, positions = (_indices(v, model.device) for v in (batch.input_ids, batch.position_ids))
     sizes = [s.length + s.position // _KEYS_PER_TOKEN for s in batch.segments]
     passes, start = [], 0
-    for run in runs_within(sizes, pass_tokens(model.device)):
+    for run in runs_within(sizes, tokens):
         segments, following = batch.segments[run], batch.segments[run.stop :]
         fed = slice(start, start := start + sum(segment.length for segment in segments))
-        keep = following[0].position if following else 0
-        attend = tree_attention(model.attention, segments, prefix, keep)
+        attend = tree_attention(model.attention, segments, prefix, [s.position for s in following])
         passes.append(model.hidden_states(ids[fed], positions[fed], attend))
     return torch.cat(passes)
 

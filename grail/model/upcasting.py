@@ -24,6 +24,15 @@ def needs_upcasting(stored: torch.dtype, dtype: torch.dtype, device: torch.devic
     return dtype == torch.float32 or emulates_bfloat16(device)
 
 
+def can_upcast(module: Any) -> bool:
+    """Return whether all of a model's matrices are in the plain layers that `upcast` knows."""
+    return all(
+        type(part) in (torch.nn.Linear, torch.nn.Embedding)
+        for part in module.modules()
+        if any(weight.dim() > 1 for weight in part.parameters(recurse=False))
+    )
+
+
 def upcast(module: Any, dtype: torch.dtype) -> None:
     """Give a bf16 model activations of `dtype`, and fp32 products. It can no longer be trained."""
     for part in module.modules():

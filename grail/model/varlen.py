@@ -18,13 +18,35 @@ import torch
 from torch import Tensor
 from torch.nn.attention.varlen import AuxRequest, varlen_attn
 from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
 from grail.model.batch import Indices
 from grail.model.device import emulates_bfloat16, to_device
 
 _KEY_BLOCK = 512  # a CPU's causal kernel skips hidden keys in blocks of this many
+QUERY_BLOCK = 256  # queries whose scores exist at once, where no kernel serves
+_WIDEST_HEAD = 256  # of FlashAttention 2
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionParams:
+    """How a layer turns the products of queries and keys into weights."""
+
+    scale: float
+    window: int | None = None  # the keys that a query sees, its own among them
+    softcap: float | None = None
+    sinks: Tensor | None = None  # [heads]: a score that takes a share of each softmax
+
+    def scores(self, query: Tensor, key: Tensor) -> Tensor:
+        """Multiply [..., queries, head size] by [..., keys, head size], with scale and cap."""
+        scores = query @ key.mT * self.scale
+        return (scores / self.softcap).tanh() * self.softcap if self.softcap else scores
+
+    def kept_share(self, totals: Tensor) -> Tensor | float:
+        """Return what the sinks leave of outputs, given their logsumexps as [tokens, heads]."""
+        return 1 if self.sinks is None else (totals - self.sinks.float()).sigmoid()[:, :, None]
 
 
 @dataclass(frozen=True)
@@ -84,6 +106,14 @@ class VarlenAttention:
         self.device = device
         self.dtype = dtype  # in which keys and values are cached
 
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, params: AttentionParams
+    ) -> Tensor:
+        """Do `causal`, under a layer's window, cap and sinks."""
+        if params.softcap or params.sinks is not None or _has_effect(params.window, spans):
+            return self._in_blocks(query, key, value, spans, params)
+        return self.causal(query, key, value, spans, params.scale)
+
     def causal(
         self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float
     ) -> Tensor:
@@ -94,13 +124,14 @@ class VarlenAttention:
         return torch.cat([output.squeeze(0).transpose(0, 1) for output in outputs]).to(query.dtype)
 
     def unmasked(
-        self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float
+        self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, params: AttentionParams
     ) -> tuple[Tensor, Tensor]:
         """Attend to all of a sequence's keys. Also returns the scores' logsumexp, [tokens, heads].
 
-        There are as many heads of queries as of keys, and no gradient.
+        There are as many heads of queries as of keys, and no gradient. The caller sees to the
+        window and the sinks.
         """
-        outputs, totals = zip(*self._runs(query, key, value, spans, scale), strict=True)
+        outputs, totals = zip(*self._runs(query, key, value, spans, params), strict=True)
         return torch.cat(outputs), torch.cat(totals)
 
     def causal_one(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
@@ -125,26 +156,80 @@ class VarlenAttention:
         return attend(query.flip(2), key, value, mask).flip(2)
 
     def unmasked_batch(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float
+        self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
     ) -> tuple[Tensor, Tensor]:
         """Do `unmasked` for sequences of one shape: [sequences, heads, tokens, head size]."""
-        if query.is_cpu:  # the public function does not give the logsumexp
-            return torch._scaled_dot_product_flash_attention_for_cpu(query, key, value, scale=scale)
-        scores = query @ key.mT * scale
-        return scores.softmax(dim=3) @ value, scores.logsumexp(dim=3)
+        if query.is_cpu and not params.softcap:  # the public function does not give the logsumexp
+            kernel = torch._scaled_dot_product_flash_attention_for_cpu
+            return kernel(query, key, value, scale=params.scale)
+        scores = self.scores(query, key, params)
+        return scores.softmax(dim=3) @ value.float(), scores.logsumexp(dim=3)
+
+    def scores(self, query: Tensor, key: Tensor, params: AttentionParams) -> Tensor:
+        """Return the fp32 scores of [..., queries, head size] and [..., keys, head size]."""
+        return params.scores(query.float(), key.float())
+
+    def _in_blocks(
+        self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, params: AttentionParams
+    ) -> Tensor:
+        """Do `attend` by its formula, for one block of queries and the keys it sees at a time."""
+        block, outputs = partial(self._block, params=params), []
+        if query.requires_grad or key.requires_grad or value.requires_grad:  # keep no scores
+            block = partial(checkpoint, block, use_reentrant=False, preserve_rng_state=False)
+        queries = query.split(spans.queries.tolist())
+        for own, keys, values in zip(
+            queries, *(x.split(spans.keys.tolist()) for x in (key, value)), strict=True
+        ):
+            end = len(keys) - len(own)
+            for rows in own.split(QUERY_BLOCK):
+                seen = slice(max(0, end + 1 - (params.window or end + 1)), end := end + len(rows))
+                outputs.append(block(rows, keys[seen], values[seen]))
+        return torch.cat(outputs)
+
+    def _block(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        (rows, heads, _), columns = query.shape, len(key)
+        grouped = query.transpose(0, 1).reshape(key.shape[1], -1, query.shape[2])
+        scores = self.scores(grouped, key.transpose(0, 1), params).view(heads, rows, columns)
+        visible = scores.new_ones((rows, columns), dtype=torch.bool).tril_(columns - rows)
+        if params.window:
+            visible.triu_(columns - rows + 1 - params.window)
+        scores = scores.masked_fill(~visible, -torch.inf)
+        weights = scores.softmax(dim=2).view(key.shape[1], -1, columns)
+        output = (weights @ value.transpose(0, 1).float()).view(heads, rows, -1).transpose(0, 1)
+        if params.sinks is not None:
+            output = output * params.kept_share(scores.logsumexp(dim=2).T)
+        return output.to(query.dtype)
 
     def _runs(
-        self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float
+        self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, params: AttentionParams
     ) -> Iterator[tuple[Tensor, ...]]:
         parts = query.split([run.count * run.queries for run in spans.runs])
         for run, part in zip(spans.runs, parts, strict=True):
             queries = part.unflatten(0, (run.count, -1)).transpose(1, 2)
-            results = self.unmasked_batch(queries, run.batch(key), run.batch(value), scale)
+            results = self.unmasked_batch(queries, run.batch(key), run.batch(value), params)
             yield tuple(result.transpose(1, 2).flatten(0, 1) for result in results)
 
 
 class FlashAttention(VarlenAttention):
     """One call of FlashAttention 2 for all sequences. Unlike SDPA, it never turns to cuDNN."""
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, params: AttentionParams
+    ) -> Tensor:
+        """The kernel has no cap, and no gradient of the logsumexp, which sinks need."""
+        has_sinks, window = params.sinks is not None, params.window
+        if _is_beyond_flash(query, params) or (has_sinks and torch.is_grad_enabled()):
+            return self._in_blocks(query, key, value, spans, params)
+        if not (has_sinks or _has_effect(window, spans)):
+            return self.causal(query, key, value, spans, params.scale)
+        options = {"scale": params.scale, "window_size": ((window or 0) - 1, 0), **_grouping()}
+        output, totals = varlen_attn(
+            query, key, value, *spans.offsets, return_aux=AuxRequest(lse=True), **options
+        )
+        result: Tensor = (
+            (output * params.kept_share(totals.T)).to(query.dtype) if has_sinks else output
+        )
+        return result
 
     def causal(
         self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float
@@ -153,10 +238,12 @@ class FlashAttention(VarlenAttention):
         return output
 
     def unmasked(
-        self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float
+        self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, params: AttentionParams
     ) -> tuple[Tensor, Tensor]:
+        if _is_beyond_flash(query, params):
+            return super().unmasked(query, key, value, spans, params)
         output, totals = varlen_attn(
-            query, key, value, *spans.offsets, scale=scale, return_aux=AuxRequest(lse=True)
+            query, key, value, *spans.offsets, scale=params.scale, return_aux=AuxRequest(lse=True)
         )
         return output, totals.T
 
@@ -168,6 +255,19 @@ def attention_for(device: torch.device, dtype: torch.dtype) -> VarlenAttention:
     return FlashAttention(device, dtype)
 
 
+def _has_effect(window: int | None, spans: Spans) -> bool:
+    return window is not None and window < spans.keys.max()
+
+
+def _is_beyond_flash(query: Tensor, params: AttentionParams) -> bool:
+    return bool(params.softcap) or query.shape[2] > _WIDEST_HEAD
+
+
+def _grouping() -> dict[str, Any]:
+    """Return the option that lets queries share keys. torch 2.11 does so without being asked."""
+    return {"enable_gqa": True} if "enable_gqa" in signature(varlen_attn).parameters else {}
+
+
 @cache
 def _causal_kernel() -> Callable[..., Any]:
     """Return FlashAttention 2 from its own package, if installed, which is newer than torch's."""
@@ -177,7 +277,5 @@ def _causal_kernel() -> Callable[..., Any]:
     log.info("attention is the FlashAttention 2 of %s", "flash-attn" if own else "torch")
     if own:
         return lambda *given: own(*given[:-1], softmax_scale=given[-1], causal=True)
-    # torch 2.11 groups queries without being asked.
-    grouped = {"enable_gqa": True} if "enable_gqa" in signature(varlen_attn).parameters else {}
-    options: dict[str, Any] = {"window_size": (-1, 0), **grouped}
+    options: dict[str, Any] = {"window_size": (-1, 0), **_grouping()}
     return lambda *given: varlen_attn(*given[:-1], scale=given[-1], **options)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from grail.envs.task import Task
+from grail.generate.admission import admit
 from grail.generate.config import EngineConfig
 from grail.generate.engine import Engine, SamplingParams
 from grail.generate.launch import EnginePlan
@@ -26,7 +27,7 @@ from grail.model.device import DeviceConfig
 from grail.model.files import resolve_model
 from grail.model.language_model import LanguageModel
 from grail.model.quantization import is_layer_matrix, rounded, rounded_to_fp8
-from grail.model.varlen import VarlenAttention
+from grail.model.varlen import AttentionParams, VarlenAttention
 from grail.network.wallet import Hotkey
 from grail.proof import PROOFS, proof_for
 from grail.proof.base import logprob_error, raw_logprobs
@@ -276,6 +277,7 @@ def calibrate(
     bf16 = plan.device.model_copy(update={"dtype": "bfloat16"}).activate()
     folder = resolve_model(str(run.origin))
     task, results = run.task(folder), []
+    admit(folder)
     with closing(plan.open(log_folder)) as opened:
         server = None if isinstance(opened, TorchEngine) else opened
         served = [Scenario(_BF16, verifier, 0, server=server) for verifier in (_BF16, _FP32)]
@@ -442,7 +444,10 @@ class _EagerAttention(VarlenAttention):
         return scores.softmax(dim=3, dtype=torch.float32).to(self.dtype) @ value
 
     def unmasked_batch(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float
+        self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
     ) -> tuple[Tensor, Tensor]:
-        scores = (query @ key.mT * scale).float()
+        scores = self.scores(query, key, params)
         return scores.softmax(dim=3).to(self.dtype) @ value, scores.logsumexp(dim=3)
+
+    def scores(self, query: Tensor, key: Tensor, params: AttentionParams) -> Tensor:
+        return params.scores(query, key).float()

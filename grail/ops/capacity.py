@@ -1,6 +1,7 @@
 """Whether a machine keeps up: a validator with its audit, and provers with their engine."""
 
 import math
+import re
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -10,15 +11,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from grail.generate.launch import EnginePlan
 from grail.generate.layout import Footprint, Layout, is_divisible
-from grail.model.attention import ATTENTION, Attend
 from grail.model.device import DeviceConfig
-from grail.model.files import require_scorable
-from grail.model.language_model import BUILDING, LanguageModel
-from grail.model.upcasting import upcast
+from grail.model.language_model import (
+    LanguageModel,
+    empty_module,
+    fill_buffers,
+    replace_values,
+    stored_state,
+)
+from grail.model.upcasting import can_upcast, upcast
 from grail.proof import proof_for
 from grail.protocol.constants import Constants
 from grail.protocol.episode import Call
@@ -40,33 +44,33 @@ class Advice:
     is_warning: bool = False
 
 
-class _OneLayerModel(LanguageModel):
-    """Does a model's work without its download or its memory, by repeating one random layer."""
+class _FewLayerModel(LanguageModel):
+    """Does a model's work without its download or its memory. Layers of one kind share weights."""
 
     def __init__(self, device: DeviceConfig, config: Mapping[str, Any]) -> None:
         super().__init__(device)
-        require_scorable(one := {**config, "num_hidden_layers": 1})
-        one.pop("layer_types", None)
-        dtype = torch.bfloat16 if self._may_upcast else self.dtype
         try:
-            self._layers = range(config["num_hidden_layers"])
-            with BUILDING, self.device:
-                self.module = AutoModelForCausalLM.from_config(
-                    AutoConfig.for_model(**one), dtype=dtype, attn_implementation=ATTENTION
-                ).eval()
-        except torch.OutOfMemoryError:
+            upcasts = self._may_upcast and can_upcast(empty_module(config))
+            self.module = empty_module(config, torch.bfloat16 if upcasts else self.dtype)
+            fill_buffers(self.module, self.device)
+            self._fill()
+        except (ConfigError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # a bad config raises anything at all
             raise ConfigError(
                 f"cannot build the checkpoint's model: {error!r:.300}. Tell the trainer"
             ) from error
-        if self._may_upcast:
+        if upcasts:
             upcast(self.module, self.dtype)
 
-    def hidden_states(self, input_ids: Tensor, position_ids: Tensor, attend: Attend) -> Tensor:
-        for _ in self._layers:
-            states = super().hidden_states(input_ids, position_ids, attend)
-        return states
+    def _fill(self) -> None:
+        made: dict[object, Tensor] = {}
+        for name, tensor in stored_state(self.module).items():
+            if (kind := (re.sub(r"\d+", "", name), tensor.shape)) not in made:
+                made[kind] = torch.empty_like(tensor, device=self.device)
+                if made[kind].zero_().is_floating_point():
+                    made[kind].normal_(std=0.02)
+            replace_values(tensor, made[kind])
 
 
 def scoring_rate(device: DeviceConfig, config: Mapping[str, Any], policy: Policy) -> float:
@@ -74,7 +78,7 @@ def scoring_rate(device: DeviceConfig, config: Mapping[str, Any], policy: Policy
 
     Batches grow to the validator's own, and rollouts to the policy's limit, while that is quick.
     """
-    model, proof = _OneLayerModel(device.activate(), config), proof_for(policy, None)
+    model, proof = _FewLayerModel(device.activate(), config), proof_for(policy, None)
     longest, rng = policy.sampling.max_tokens, np.random.default_rng(0)
     prompt = min(_PROMPT_TOKENS, policy.context_length - longest)
     for shrink in (64, 8, 1):

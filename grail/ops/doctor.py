@@ -13,7 +13,7 @@ from grail.checkpoint.weights import Weights
 from grail.envs.registry import require_runnable
 from grail.envs.sandbox import require_sandbox
 from grail.generate.config import EngineConfig
-from grail.model.device import DeviceConfig, require_devices
+from grail.model.device import require_devices
 from grail.model.files import CONFIG_FILE, resolve_model
 from grail.network.live.chain import LiveChain, SubnetLimits
 from grail.network.live.rpc import is_public
@@ -234,8 +234,8 @@ class Doctor:
         return _WARNING * advice.is_warning + advice.text
 
     def _model(self) -> str:
-        """Open the model and its task as the trainer would, but on the CPU."""
-        from grail.model.language_model import LanguageModel
+        """Open the model's task and admit the model, as the trainer would."""
+        from grail.generate.admission import admit
 
         run, reference = self._run, self.train.trainer_kl_coef and self.train.ref_model_id
         if not isinstance(run.origin, str):
@@ -247,11 +247,11 @@ class Doctor:
         self._checkpoint_bytes = sum(
             2 * t.entry.size // t.entry.width for t in weights.tensors.values()
         )
-        model = LanguageModel(DeviceConfig(device="cpu", dtype="bfloat16"))
-        model.load(folder)
+        gap = admit(folder)
         if reference and not self.offline:
-            model.load(resolve_model(reference))
-        return f"{run.origin}, {self._checkpoint_bytes / 1e6:,.1f} MB"
+            admit(resolve_model(reference))
+        size = f"{self._checkpoint_bytes / 1e6:,.1f} MB"
+        return f"{run.origin}, {size}, scored within {gap:.0e} of its own forward pass"
 
     def _endpoint(self) -> str:
         url = self.node.chain_endpoint

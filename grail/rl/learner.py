@@ -107,6 +107,7 @@ class Learner:
             # For a token. Frozen weights have no gradient of their own to compute.
             every = dict(self.model.module.named_parameters())
             self._flops = 4 * self._count(every) + 2 * self._parameters
+            self._flops -= (4 if self.model.lora else 6) * self.model.idle_parameters
             self._peak_flops = gemm_rate(workers.device)
 
     def step(
@@ -155,7 +156,8 @@ class Learner:
         for gradient in self.optimizer.gradients().values():
             gradient.zero_()
         own, fillers = self._micro_batches(groups, advantages)
-        every, results = own + fillers, []
+        every, results, load = own + fillers, [], self.model.expert_load
+        load.counts.zero_()
         for run in runs_of(1 if mesh.pp.size == 1 else RUN_PER_STAGE * mesh.pp.size, len(every)):
             results += self._backward(every[run], kl_coef)
         self.model.finish_gradients()
@@ -172,6 +174,8 @@ class Learner:
         means = {name: total / max(1, tokens) for name, total in zip(_MEANS, totals, strict=True)}
         if not self._teacher:
             del means["teacher_kl"]
+        if len(load.counts):
+            means |= load.metrics(self._world.all_reduce(load.counts.clone()))
         loss /= mesh.replicas.size if self.outer else 1
         has_data = any(mesh.by_replica(len(own))[mesh.replica]) if self.outer else bool(tokens)
         return {"tokens": tokens, "fed": fed, "loss": loss, **means}, has_data
@@ -183,7 +187,8 @@ class Learner:
             factors = self._gather(torch.float32)
             tensors = self.model.lora.merged(factors, self._device) if factors else {}
         else:
-            tensors = self._gather(torch.bfloat16)
+            masters, layout = self._gather(torch.bfloat16), self.model.layout
+            tensors = layout.stored(masters) if masters and layout else {}
         if self._world.rank == 0:
             write_tensors(tensors, path)
 

@@ -14,12 +14,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
-from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from grail.model.adapter import ADAPTER_WEIGHTS_FILE, Adapter, tensor_name
 from grail.model.files import weight_files
-from grail.model.language_model import BUILDING, stored_tensors
+from grail.model.language_model import empty_module
+from grail.model.stored import StoredWeights, read_config, stored_tensors
 from grail.protocol.errors import ConfigError, OutageError
 from grail.protocol.hashing import tagged_hash, tagged_int
 from grail.rl.config import TrainConfig
@@ -80,8 +80,7 @@ def _clashing_setting(adapter: Adapter, config: TrainConfig) -> str | None:
 
 def has_shape(adapter: Adapter, config: TrainConfig, base: Path) -> bool:
     """Return whether these settings make an adapter like this one, of the model in `base`."""
-    with BUILDING, torch.device("meta"):
-        module = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(base))
+    module = empty_module(read_config(base))
     modules = tuple(sorted(adapted_modules(module, config.lora_targets)))
     wanted = (config.lora_rank, config.lora_alpha, modules)
     return wanted == (adapter.rank, adapter.alpha, adapter.modules)
@@ -95,11 +94,13 @@ class LoRA:
 
         self.rank, self.alpha, self.base = config.lora_rank, config.lora_alpha, base
         chosen = adapted_modules(module, config.lora_targets)
-        stored = {name for name, _ in stored_tensors(base)}
-        if renamed := [name for name in chosen if f"{name}.weight" not in stored]:
+        stored = StoredWeights(base, module)
+        self._stored = {stored.stored_name(f"{name}.weight"): name for name in chosen}
+        self._buffers = {stored.stored_name(name) for name, _ in module.named_buffers()}
+        if renamed := [name for name in chosen if not stored.stored_name(f"{name}.weight")]:
             raise ConfigError(
-                f"{base} stores {renamed[0]} under another name, so an adapter could not be "
-                "merged into it: save the model again with transformers"
+                f"{base} stores {renamed[0]} in another shape, so an adapter could not be "
+                "merged into it: leave it out of GRAIL_LORA_TARGETS"
             )
         self._is_transposed = any(isinstance(part, Conv1D) for part in chosen.values())
         options: dict[str, Any] = {"lora_alpha": self.alpha, "fan_in_fan_out": self._is_transposed}
@@ -169,13 +170,14 @@ class LoRA:
         """Return the base plus the adapter on the host: summed in fp32, and then in bf16."""
         tensors = {}
         for name, file in stored_tensors(self.base):
-            weight, module = file.get_tensor(name), name.removesuffix(".weight")
-            if module in self._layers:
+            weight, module = file.get_tensor(name), self._stored.get(name)
+            if module:
                 a, b = (factors[tensor_name(module, factor)].to(device) for factor in "AB")
                 pair = (a.T, b.T) if self._is_transposed else (b, a)
                 weight = weight.to(device, torch.float32, copy=True)
                 weight.addmm_(*pair, alpha=self.alpha / self.rank)
-            tensors[name] = weight.bfloat16().cpu() if weight.is_floating_point() else weight
+            is_rounded = weight.is_floating_point() and name not in self._buffers
+            tensors[name] = weight.bfloat16().cpu() if is_rounded else weight
         return tensors
 
     def write(self, factors: dict[str, Tensor], folder: Path, base_name: str) -> None:

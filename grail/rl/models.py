@@ -15,19 +15,13 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoConfig, AutoModelForCausalLM
 
-from grail.model.attention import ATTENTION
 from grail.model.batch import PackedBatch
 from grail.model.device import DeviceConfig
-from grail.model.language_model import (
-    BUILDING,
-    LanguageModel,
-    does_not_fit,
-    read_config,
-    stored_tensors,
-)
+from grail.model.experts import ExpertLoad, idle_parameters
+from grail.model.language_model import LanguageModel, decoder_layers, empty_module, fill_buffers
 from grail.model.scoring import batch_hidden_states, score_batch
+from grail.model.stored import StoredWeights, read_config
 from grail.model.varlen import FlashAttention, Spans
 from grail.protocol.errors import ConfigError
 from grail.rl.config import TrainConfig
@@ -54,6 +48,9 @@ class ParallelModel(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.language_model, self.module = model, model.module
+        self.layout = StoredWeights(folder, self.module).layout() if learns else None
+        self.expert_load = ExpertLoad(self.module, model.device)
+        self.idle_parameters = idle_parameters(self.module)
         self.lora = LoRA(self.module, config, folder) if learns and config.lora_rank else None
         _tune_layers(model, config)
 
@@ -134,14 +131,15 @@ class FSDPModel(ParallelModel):
     def __init__(
         self, folder: Path, device: DeviceConfig, config: TrainConfig, learns: bool, mesh: Mesh
     ) -> None:
-        model, shape = SplitModel(device, mesh), AutoConfig.from_pretrained(folder)
-        if read_config(folder).get("tie_word_embeddings") is False:
-            shape.tie_word_embeddings = False
-        with BUILDING, torch.device("meta"):
-            module: Any = AutoModelForCausalLM.from_config(
-                shape, dtype=torch.float32, attn_implementation=ATTENTION
-            )
-        model.module = module.eval().requires_grad_(learns)
+        model, module = SplitModel(device, mesh), empty_module(read_config(folder))
+        model.module, stored = module.requires_grad_(learns), StoredWeights(folder, module)
+        fill_buffers(module, model.device)
+        buffers = {
+            name: stored.read(name).to(model.device, buffer.dtype, copy=True)
+            if buffer.is_meta
+            else buffer
+            for name, buffer in module.named_buffers(remove_duplicate=False)
+        }
         super().__init__(model, config, folder, learns)
         for weight in self.lora.base_parameters().values() if self.lora else ():
             weight.data = weight.data.to(model.dtype)  # it needs no master
@@ -159,11 +157,12 @@ class FSDPModel(ParallelModel):
             fully_shard(layer, mesh=mesh.fsdp.mesh, **options)
         fully_shard(self, mesh=mesh.fsdp.mesh, reshard_after_forward=not learns, **options)
         self.to_empty(device="cpu" if config.trainer_cpu_offload else model.device)
-        # Its frequencies are computed, and not in any file.
-        module.base_model.rotary_emb = type(module.base_model.rotary_emb)(shape).to(model.device)
+        for name, _ in list(module.named_buffers(remove_duplicate=False)):  # emptied as well
+            owner, _, own = name.rpartition(".")
+            setattr(module.get_submodule(owner), own, buffers[name])
 
         self.masters, self.copies = self.trained_parameters(), copies_in(model)
-        _read_shards(folder, self.lora.base_parameters() if self.lora else self.masters)
+        _read_shards(stored, self.lora.base_parameters() if self.lora else self.masters)
 
     def forward(
         self, batch: PackedBatch, temperatures: list[float], received: Tensor | None = None
@@ -200,22 +199,16 @@ def _move_gradient(total: Tensor, weight: Tensor) -> None:
         weight.grad = None
 
 
-def _read_shards(folder: Path, masters: dict[str, Tensor]) -> None:
-    waiting = dict(masters)
-    for name, file in stored_tensors(folder):
-        if (master := waiting.pop(name, None)) is not None:
-            stored = file.get_slice(name)
-            if list(master.shape) != stored.get_shape():
-                raise does_not_fit(folder, name)
-            if (own := local(master)).numel():
-                own.copy_(stored[local_slices(master)])
-    if waiting:
-        raise does_not_fit(folder, min(waiting))
+def _read_shards(stored: StoredWeights, masters: dict[str, Tensor]) -> None:
+    for name, master in masters.items():
+        whole = stored.read(name)
+        if (own := local(master)).numel():
+            own.copy_(whole[local_slices(master)])
 
 
 def _layers(model: LanguageModel) -> list[Any]:
     """Return the layers that this rank holds. An identity stands for those of other stages."""
-    layers = model.module.base_model.layers
+    layers = decoder_layers(model.module)
     return [layer for layer in layers if not isinstance(layer, torch.nn.Identity)]
 
 
@@ -227,8 +220,9 @@ def _tune_layers(model: LanguageModel, config: TrainConfig) -> None:
         model.attention = _FlashAttention4(model.device, model.dtype)
     for layer in _layers(model):
         if config.trainer_compile:  # attention stays out, since its segments differ with each batch
-            for part in (layer.mlp, layer.input_layernorm, layer.post_attention_layernorm):
-                part.compile(dynamic=False)
+            for name, part in layer.named_children():
+                if name in ("mlp", "feed_forward") or name.endswith("norm"):
+                    part.compile(dynamic=False)
         if config.recomputes(model.device.type):
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
@@ -241,8 +235,11 @@ def _use_liger(model: LanguageModel) -> None:
     liger = _gpu_package(
         "liger_kernel.transformers.functional", "GRAIL_TRAINER_LIGER", model.device
     )
-    if model.module.config.hidden_act != "silu":
-        raise ConfigError("GRAIL_TRAINER_LIGER needs a model with SwiGLU: unset it")
+    is_silu = getattr(model.module.config, "hidden_act", None) == "silu"
+    if not (is_silu and all(map(_is_like_llama, _layers(model)))):
+        raise ConfigError(
+            "GRAIL_TRAINER_LIGER needs a model with Llama's SwiGLU and norms: unset it"
+        )
 
     def norm(part: Any, inputs: Tensor) -> Any:
         return liger.liger_rms_norm(inputs, part.weight, part.variance_epsilon)
@@ -254,6 +251,19 @@ def _use_liger(model: LanguageModel) -> None:
         layer.mlp.forward = partial(mlp, layer.mlp)
         for part in (layer.input_layernorm, layer.post_attention_layernorm):
             part.forward = partial(norm, part)
+
+
+def _is_like_llama(layer: Any) -> bool:
+    """Return whether a layer's MLP and norms have the very code that Liger's kernels replace."""
+    from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+
+    def code(kind: Any) -> object:
+        own = getattr(getattr(kind, "forward", None), "__code__", None)
+        return own and (own.co_code, own.co_names)
+
+    norms = dict.fromkeys(("input_layernorm", "post_attention_layernorm"), LlamaRMSNorm)
+    parts = {"mlp": LlamaMLP, **norms}.items()
+    return all(code(type(getattr(layer, name, None))) == code(kind) for name, kind in parts)
 
 
 class _FlashAttention4(FlashAttention):

@@ -5,6 +5,7 @@ Weights are split by the plans that `transformers` has for each family.
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,7 @@ from transformers.distributed.tensor_parallel import apply_tensor_parallelism
 from grail.model.attention import Attend
 from grail.model.device import DeviceConfig
 from grail.model.language_model import LanguageModel
+from grail.model.varlen import AttentionParams
 from grail.rl.distributed import World
 from grail.rl.mesh import Mesh
 from grail.rl.sharded_head import sharded_logprobs_and_entropy
@@ -137,7 +139,7 @@ def _attend_by_heads(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    scale: float,
+    params: AttentionParams,
 ) -> Tensor:
     """Trade all heads of some tokens for some of all, and back (Ulysses, arXiv:2309.14509)."""
     copies = cp.size // math.gcd(key.shape[1], cp.size)
@@ -146,7 +148,9 @@ def _attend_by_heads(
         cp.all_to_all(each.unflatten(1, (cp.size, -1)).transpose(0, 1)).flatten(0, 1)[:tokens]
         for each in (query, key, value)
     )
-    output = _padded(attend(layer, query, key, value, scale), cp.size)
+    if params.sinks is not None:
+        params = replace(params, sinks=params.sinks.chunk(cp.size)[cp.rank])
+    output = _padded(attend(layer, query, key, value, params), cp.size)
     return cp.all_to_all(output.unflatten(0, (cp.size, -1))).transpose(0, 1).flatten(1, 2)
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from grail.generate.layout import attention_heads, cached_values
+from grail.model.files import text_config
 from grail.protocol.policy import Market
 from grail.protocol.revision.two import total_work
 from grail.rl.config import TrainConfig
@@ -10,6 +12,7 @@ from grail.trainer.config import PolicyConfig
 
 # What a GPU multiplies in the time that it takes to read one byte of keys and values.
 _FLOPS_PER_BYTE = 140
+_FAR = 2**20  # a position past every window
 
 
 def market_of(
@@ -39,12 +42,17 @@ def typical_group_work(group_size: int, max_tokens: int, cost_length: int) -> in
 
 
 def default_cost_length(model: Mapping[str, Any]) -> int:
-    """Return the position at which reading the cache costs a token as much as its products."""
-    hidden, layers, heads = (
-        model[name] for name in ("hidden_size", "num_hidden_layers", "num_attention_heads")
-    )
-    head = model.get("head_dim") or hidden // heads
-    cached = 2 * (model.get("num_key_value_heads") or heads) * head  # values a layer
-    per_layer = hidden * (2 * heads * head + cached + 3 * model["intermediate_size"])
-    weights = layers * per_layer + hidden * model["vocab_size"]
-    return int(min(max(weights // (layers * cached * _FLOPS_PER_BYTE), 64), 2**20))
+    """Return the position at which reading the cache costs a token as much as its products.
+
+    Only the experts that a token goes through count, and only the layers whose cache keeps growing.
+    """
+    text, (heads, key_heads) = text_config(model), attention_heads(model)
+    hidden = text["hidden_size"]
+    attention = 2 * (heads + key_heads) * (text.get("head_dim") or hidden // heads)
+    mlp = text.get("intermediate_size") or 4 * hidden
+    if isinstance(used := text.get("num_experts_per_tok"), int):
+        shared = text.get("n_shared_experts") or "shared_expert_intermediate_size" in text
+        mlp = (used + shared) * (text.get("moe_intermediate_size") or mlp)
+    weights = hidden * (text["num_hidden_layers"] * (attention + 3 * mlp) + text["vocab_size"])
+    growth = cached_values(model, _FAR + 1) - cached_values(model, _FAR)
+    return int(min(max(weights // (growth * _FLOPS_PER_BYTE), 64), 2**20)) if growth else 2**20

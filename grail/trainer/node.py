@@ -10,6 +10,7 @@ from grail.checkpoint.feed import Checkpoint, CheckpointFeed, published_for
 from grail.checkpoint.manifest import LOSSES
 from grail.checkpoint.publish import Parent, announced_link
 from grail.checkpoint.weights import Weights
+from grail.generate.admission import admit_all
 from grail.memory.roles import Training
 from grail.model.adapter import resolve_base
 from grail.model.device import DeviceConfig
@@ -290,6 +291,7 @@ class TrainerNode:
             source, adapter = self._lora.base, self._lora.adapter
         training = Training.of(trainer, self._policy, source, reference, samples, teacher)
         self._training = training.require(trainer.workers, self._training)
+        admit_all(source, reference, teacher)
         start = partial(
             trainer.start, self._run.id, source, reference, step, window, teacher, adapter
         )

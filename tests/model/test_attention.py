@@ -8,8 +8,6 @@ from grail.model.varlen import VarlenAttention
 from grail.protocol.errors import ConfigError
 from tests.support.models import write_tiny_model
 
-FULL = {"layer_types": ["full_attention"] * 2}
-
 
 def forward(folder, training=False, **inputs):
     """A pass of the real model under our attention, past the checks of `LanguageModel.load`."""
@@ -18,24 +16,9 @@ def forward(folder, training=False, **inputs):
     return module(torch.arange(10, 16)[None], use_cache=False, attend=attend, **inputs)
 
 
-@pytest.mark.parametrize(
-    ("config", "argument"),
-    [
-        (
-            {
-                "family": "qwen2",
-                "use_sliding_window": True,
-                "sliding_window": 4,
-                "max_window_layers": 1,
-            },
-            "sliding_window",
-        ),
-        ({"family": "gemma2", "attn_logit_softcapping": 50.0, **FULL}, "softcap"),
-    ],
-)
-def test_an_argument_that_it_does_not_know_is_refused(tmp_path, config, argument):
-    with pytest.raises(ConfigError, match=f"its attention uses {argument}[.]"):
-        forward(write_tiny_model(tmp_path, **config))
+def test_an_argument_that_it_does_not_know_is_refused(tiny):
+    with pytest.raises(ConfigError, match=r"its attention uses position_bias[.]"):
+        forward(tiny, position_bias=torch.ones(6, 6))
 
 
 def test_a_mask_is_refused(tiny):
@@ -50,5 +33,7 @@ def test_dropout_is_refused_only_where_it_would_apply(tmp_path):
         forward(folder, training=True)
 
 
-def test_an_argument_that_is_switched_off_is_accepted(tmp_path):
-    forward(write_tiny_model(tmp_path, "gemma2", attn_logit_softcapping=None, **FULL))
+def test_an_argument_that_is_switched_off_is_accepted(tiny):
+    assert torch.equal(
+        forward(tiny, position_bias=None, output_router_logits=False)[0], forward(tiny)[0]
+    )

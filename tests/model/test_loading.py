@@ -10,8 +10,8 @@ from transformers import AutoTokenizer
 
 from grail.model.device import DeviceConfig
 from grail.model.files import require_scorable, resolve_model
-from grail.model.language_model import read_config
 from grail.model.scoring import score_calls
+from grail.model.stored import read_config
 from grail.model.tokenizer import Tokenizer
 from grail.protocol.episode import Call
 from grail.protocol.errors import ConfigError
@@ -114,8 +114,15 @@ def test_weights_that_do_not_fit_are_refused_and_leave_no_trace(tmp_path, tiny, 
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "gpt2"}, "gpt2"),
-        ({"model_type": "qwen2", "use_sliding_window": True}, "sliding"),
+        ({"model_type": "t5"}, "'t5', is no causal"),
+        ({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, "code is never run"),
+        (
+            {
+                "model_type": "gemma3",
+                "text_config": {"rope_parameters": {"a": {"rope_type": "longrope"}}},
+            },
+            "RoPE",
+        ),
         ({"model_type": "llama", "rope_scaling": {"type": "dynamic"}}, "RoPE"),
         ({"model_type": "llama", "quantization_config": {"bits": 4}}, "quantised"),
     ],

@@ -9,7 +9,7 @@ from grail.generate.rollouts import generate_tokens
 from grail.generate.torch_engine import TorchEngine
 from grail.model import varlen
 from grail.model.scoring import score_calls
-from grail.model.varlen import FlashAttention, Spans, attention_for
+from grail.model.varlen import AttentionParams, FlashAttention, Spans, attention_for
 from grail.ops.calibration import Numerics
 from grail.protocol.episode import Call
 from grail.protocol.policy import DEFAULT_TOLERANCES
@@ -102,7 +102,9 @@ def test_unmasked_attention_skips_the_gaps(set_up, seed):
     tensors, spans = inputs(shapes, 2, attention.device, attention.dtype)
     assert len(spans.runs) < len(shapes)
     expected = formula(*tensors, shapes, 0.2, False)
-    assert_near(attention.unmasked(*tensors, spans, 0.2), expected, attention.dtype)
+    assert_near(
+        attention.unmasked(*tensors, spans, AttentionParams(0.2)), expected, attention.dtype
+    )
 
 
 @pytest.mark.parametrize("device", DEVICES)

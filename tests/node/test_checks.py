@@ -108,7 +108,7 @@ def test_a_public_endpoint_and_a_jurisdiction_are_seen_without_a_dial(live, doct
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [({"model_type": "gpt2"}, "architecture"), ({"num_hidden_layers": 3}, "do not fit")],
+    [({"model_type": "t5"}, "architecture"), ({"num_hidden_layers": 3}, "do not fit")],
 )
 def test_a_model_that_the_trainer_refuses_fails(live, doctor, tiny, change, cause):
     folder = shutil.copytree(tiny, live.folder / "model")

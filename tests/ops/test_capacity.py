@@ -10,7 +10,7 @@ from grail.cli.settings import Settings
 from grail.generate.launch import EnginePlan
 from grail.generate.layout import Footprint
 from grail.model.device import FreeMemory
-from grail.model.language_model import LanguageModel
+from grail.model.varlen import VarlenAttention
 from grail.ops.capacity import audit_advice, audit_rate, split_advice
 from grail.ops.doctor import Doctor
 from grail.protocol.constants import MAINNET
@@ -78,8 +78,8 @@ def test_the_doctor_times_every_layer_of_the_policys_shape_without_its_weights(
     publish_checkpoint(net.owner, Snapshot(first.folder, first.manifest.policy, 1, None), parent)
     net.ledger.advance(40)
     assert not next(iter(net.feed(net.owner).as_of(net.ledger.head()))).manifest.is_anchor
-    layers, states = [], LanguageModel.hidden_states
-    monkeypatch.setattr(LanguageModel, "hidden_states", lambda *a: layers.append(1) or states(*a))
+    layers, attend = [], VarlenAttention.attend
+    monkeypatch.setattr(VarlenAttention, "attend", lambda *a: layers.append(1) or attend(*a))
     monkeypatch.setattr("grail.ops.capacity._ENOUGH_SECONDS", 0)
     found = findings(net, "validator")["audit"]
     assert found.status == "ok" and "tokens a second" in found.detail
