@@ -4,7 +4,7 @@ import logging
 import shutil
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -20,12 +20,13 @@ from grail.checkpoint.manifest import (
     stored_windows,
 )
 from grail.checkpoint.weights import Weights
+from grail.model.files import CANARY_FILE
 from grail.network.store import Store
 from grail.network.subnet import Subnet
 from grail.protocol.commitment import SealKind
 from grail.protocol.errors import GrailError, MalformedError
 from grail.protocol.policy import Policy
-from grail.runtime.checksums import checksums, damaged_files
+from grail.runtime.checksums import checksum, checksums, damaged_files
 from grail.runtime.threads import in_background
 
 ANCHOR_INTERVAL = 10
@@ -57,6 +58,25 @@ class Snapshot:
         """Raise `DamagedSnapshotError` if a file no longer has its checksum."""
         if damaged := damaged_files(self.folder, self.checksums or {}):
             raise DamagedSnapshotError(f"{self.folder / damaged[0]} is damaged or gone")
+
+    def with_canary(self) -> "Snapshot":
+        """Add our logprobs on a fixed text to the folder, if the revision has them.
+
+        They come from the very files that nodes get, in fp32 on the CPU, so no GPU's kernel
+        vouches for itself, and the steps go on meanwhile.
+        """
+        from grail.model.canary import TEXT, Canary  # these import torch
+        from grail.model.language_model import StreamedModel
+        from grail.model.tokenizer import Tokenizer
+
+        if not self.policy.market:
+            return self
+        model, path = StreamedModel(), self.folder / CANARY_FILE
+        model.load(self.folder)
+        canary = Canary.of(model, Tokenizer(self.folder).encode(TEXT), self.policy)
+        path.write_text(canary.model_dump_json(), encoding="utf-8")
+        sums = self.checksums and {**self.checksums, CANARY_FILE: checksum(path)}
+        return replace(self, checksums=sums)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from grail.protocol.errors import ConfigError
 from grail.runtime.files import expand_home
 
 CONFIG_FILE = "config.json"
+CANARY_FILE = "logprobs.json"
 WEIGHTS_FILE = "model.safetensors"
 TOKENIZER_FILES = (
     "added_tokens.json",
@@ -41,13 +42,13 @@ log = logging.getLogger(__name__)
 
 def is_model_file(name: str) -> bool:
     """Return whether a checkpoint may hold a file of this name: never code or a pickle."""
-    is_named = name in (CONFIG_FILE, _INDEX_FILE, *TOKENIZER_FILES)
+    is_named = name in (CONFIG_FILE, CANARY_FILE, _INDEX_FILE, *TOKENIZER_FILES)
     return is_named or bool(_SHARD.fullmatch(name) or _DATA.fullmatch(name))
 
 
 def is_data_file(name: str) -> bool:
-    """Return whether a checkpoint's file holds training rows, which are no part of the model."""
-    return name.startswith("data-")
+    """Return whether a checkpoint's file is no part of the model: training rows, or the canary."""
+    return name.startswith("data-") or name == CANARY_FILE
 
 
 def data_file(digest: str) -> str:
@@ -158,7 +159,9 @@ def _download(name: str, needed: list[str]) -> Path:
         raise ConfigError(f"model {name!r} is not in the hub's cache: unset HF_HUB_OFFLINE")
 
     with open_repository("model", model, revision, shown_as=name) as repository:
-        files = list(filter(is_model_file, repository.sizes))
+        files = [
+            file for file in repository.sizes if is_model_file(file) and not is_data_file(file)
+        ]
         _require_files(name, needed, files)
         # By the revision's name, so that the cache knows that name when offline.
         config = repository.fetch(CONFIG_FILE, revision)

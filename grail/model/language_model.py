@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 from transformers.utils import logging as transformers_logging
 
 from grail.model.attention import ATTENTION, Attend, route_recurrent_layers
+from grail.model.canary import Canary
 from grail.model.device import DeviceConfig
 from grail.model.files import (
     CONFIG_FILE,
@@ -22,10 +23,11 @@ from grail.model.files import (
     require_scorable,
 )
 from grail.model.head import LogitTransform, logprobs_and_entropy
-from grail.model.stored import StoredWeights, does_not_fit, read_config, stored_tensors
+from grail.model.stored import StoredWeights, does_not_fit, stored_tensors
+from grail.model.stored import read_config as read_config
 from grail.model.upcasting import can_upcast, needs_upcasting, upcast
 from grail.model.varlen import attention_for
-from grail.protocol.errors import ConfigError
+from grail.protocol.errors import ConfigError, OutageError
 
 os.environ["USE_HUB_KERNELS"] = "NO"  # or transformers would download code, and run it
 # While it builds a model, transformers changes torch's default dtype and turns off the tying of
@@ -49,7 +51,10 @@ class LanguageModel:
         self._config: dict[str, Any] | None = None
 
     def load(self, folder: Path) -> None:
-        """Make this the model in `folder`, whose content must never change."""
+        """Make this the model in `folder`, whose content must never change.
+
+        Raises `OutageError` if the folder has a trainer's logprobs, and ours are others.
+        """
         if folder == self._folder:
             return
         config = read_json(folder / CONFIG_FILE)
@@ -65,7 +70,9 @@ class LanguageModel:
             dtype = torch.bfloat16 if upcasts else self.dtype
             if not (config == held and dtype == self.head.dtype and self._swap_weights(folder)):
                 self._build(folder, dtype, upcasts)
-        except ConfigError:
+            if canary := Canary.read(folder):
+                canary.require(self)
+        except (ConfigError, OutageError):
             raise
         except Exception as error:  # a bad config or a full device raises anything at all
             raise ConfigError(f"cannot load the model in {folder}: {error!r:.300}") from error
@@ -85,11 +92,6 @@ class LanguageModel:
             torch.equal(_bits(held[name]), _bits(stored.read(name).to(held[name])))
             for name in stored.names
         )
-
-    @property
-    def folder(self) -> Path | None:
-        """The folder that was loaded last, unless that failed."""
-        return self._folder
 
     @property
     def head(self) -> Tensor:

@@ -13,7 +13,6 @@ from statistics import fmean
 import torch
 
 from grail.envs.task import Task
-from grail.generate.admission import admit_all
 from grail.generate.config import EngineConfig
 from grail.generate.diagnosis import warn_if_unrewarded
 from grail.generate.engine import Engine
@@ -177,7 +176,6 @@ class OfflineLoop:
         samples = run.config.evaluated_samples
         training = Training.of(trainer, policy, source, used, samples, teacher)
         training.offline(engine_groups, self._scores_rounds).require(trainer.workers)
-        admit_all(source, used, teacher)
         trainer.start(run_id, source, used, teacher=teacher, adapter=run.adapter)
         trainer.resume()
         (folder / EVENTS_FILE).touch()  # which marks the folder as a run's

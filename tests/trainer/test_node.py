@@ -135,7 +135,7 @@ def test_a_policy_that_miners_cannot_work_under_is_never_published(net):
 def test_a_model_that_we_cannot_score_is_never_published(net, tmp_path):
     first = newest(net)
     with pytest.raises(ConfigError, match="cannot score"):
-        net.new_trainer(train_model_id=str(write_tiny_model(tmp_path / "other", "gemma2")))
+        net.new_trainer(train_model_id=str(write_tiny_model(tmp_path / "other", "bloom")))
     assert newest(net) == first
 
 
@@ -186,7 +186,7 @@ def test_training_goes_on_during_an_upload_and_only_the_newest_snapshot_waits(ne
     assert len(list((net.state("trainer") / "outgoing").glob("*/"))) == 1
 
 
-@pytest.mark.parametrize("target", ["grail.rl.learner.save_file", "shutil.copyfileobj"])
+@pytest.mark.parametrize("target", ["grail.rl.lora.save_file", "shutil.copyfileobj"])
 def test_a_full_disk_delays_a_checkpoint_and_loses_no_step(net, monkeypatch, target):
     net.miner("miner").mine(30)
     with monkeypatch.context() as patch:
