@@ -4,12 +4,17 @@ SGLANG ?= .venv/sglang
 BIN := .venv/bin
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 GPU_REPORT ?= gpu-report.json
+SEED = $(or $(patsubst --seed=%,%,$(filter --seed=%,$(subst --seed ,--seed=,$(ARGS)))),0)
 INSTALLED := .venv/.installed-$(EXTRAS)
 
-.PHONY: demo test test-engines test-gpu lint venv constraints
+.PHONY: demo demo-agent test test-engines test-gpu lint venv constraints
 
 demo: $(INSTALLED)  ## The whole subnet on this machine. Pass flags with ARGS="--seed 2".
 	$(BIN)/grail localnet $(ARGS)
+
+demo-agent: $(INSTALLED)  ## The same with an agent of two turns, under revision 2.
+	GRAIL_GEN_MAX_TOKENS=12 $(BIN)/grail localnet --env boxes --cheat fake-observation \
+		--dir runs/agent-$(SEED) $(ARGS)
 
 test: lint  ## ALL=1 adds the slow tests.
 	$(BIN)/pytest -n 2 --dist loadgroup $(if $(ALL),,-m "not slow")
@@ -38,6 +43,8 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("grail needs Python 3.11 or newer: run make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS)]"
+	@# The tests read only its chat templates, so its many dependencies are left out.
+	$(if $(findstring dev,$(EXTRAS)),$(BIN)/pip install --quiet --no-deps --constraint constraints.txt trl)
 	touch $@
 
 # triton must stay at the version that torch's CUDA build asks for.

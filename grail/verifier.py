@@ -3,13 +3,16 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from grail.envs.base import Grade
+from grail.envs.play import PlayedEpisode
 from grail.envs.task import Prompt, Task
 from grail.model.batch import Indices
 from grail.model.device import to_device
@@ -40,6 +43,7 @@ class Examined:
     findings: dict[int, Findings]  # by slot
     # Of the slots that passed. No other reaches the model, so that no id or length can harm it.
     claims: dict[int, Claim]
+    episodes: dict[int, Episode]  # with our own prompts, where they are ours
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +64,8 @@ class Verification:
 
     verdict: Verdict
     findings: Findings
-    scores: Scores | None  # None if the episode failed before it reached the model
+    scores: Scores | None  # of its calls in a row, or None if it never reached the model
+    episode: Episode
     grade: Grade | None = None
 
 
@@ -99,19 +104,31 @@ class Verifier:
     def examine(
         self, assignment: Assignment, group: Group, slots: Sequence[int], challenge: bytes
     ) -> Examined:
-        """Run the checks that need no forward pass: signature, ids, prompt, ending."""
+        """Run the checks that need no forward pass: signature, ids, prompts, endings.
+
+        An agent's episode is replayed for that, unless it has been. That can take as long as its
+        tools, and raises `OutageError` if they are down.
+        """
         number = group.number
         prompt = self.task.assigned_prompt(assignment, number) if self.task else None
-        findings, claims = {}, {}
+        [group] = self.task.replayed(assignment, [(group, slots)]) if self.task else [group]
+        findings, claims, episodes = {}, {}, {}
         for slot in slots:
-            episode = group.episodes[slot]
+            episode = episodes[slot] = group.episodes[slot]
             binding = self.proof.binding(assignment, number, slot, episode)
             findings[slot] = self._exact_checks(assignment.hotkey, binding, episode, prompt)
-            if not any(findings[slot].values()):
+            breaches = [breach for breach in findings[slot].values() if breach]
+            if isinstance(episode, PlayedEpisode):
+                # Calls before a mismatch are checked too, or made-up text could stall tools freely.
+                calls = tuple(reply.call for reply in episode.replies)
+                if calls and breaches in ([], [episode.mismatch]):
+                    claims[slot] = Claim(Episode(calls), calls, assignment, challenge, binding)
+            elif not breaches:
                 call = replace(episode.call, seed=assignment.episode_seed(number, slot))
                 call = call.with_prompt(prompt.tokens) if prompt else call
-                claims[slot] = Claim(episode, call, assignment, challenge, binding)
-        return Examined(number, prompt, findings, claims)
+                claims[slot] = Claim(episode, (call,), assignment, challenge, binding)
+                episodes[slot] = replace(episode, calls=(call,))
+        return Examined(number, prompt, findings, claims, episodes)
 
     def check_exact(
         self, assignment: Assignment, group: Group, slots: Sequence[int]
@@ -128,7 +145,8 @@ class Verifier:
         proof, checked = self.proof, {}
         for noise in dict.fromkeys(claim.assignment.noise for claim in claims):
             own = [claim for claim in claims if claim.assignment.noise == noise]
-            scored = self.score([claim.call for claim in own], noise)
+            by_call = iter(self.score([call for claim in own for call in claim.calls], noise))
+            scored = [_joined([*islice(by_call, len(claim.calls))]) for claim in own]
             places = [proof.checked_places(*pair) for pair in zip(own, scored, strict=True)]
             rows = _rows_on_cpu(scored[0].hidden_states, places)
             for claim, scores, states in zip(own, scored, rows, strict=True):
@@ -165,7 +183,7 @@ class Verifier:
                 continue  # it may be the former grader's, of which we have no copy
             findings[slot]["reward"] = breach
         return [
-            self._verification(examined.number, slot, findings[slot], found[slot], grades.get(slot))
+            self._verification(examined, slot, findings[slot], found[slot], grades.get(slot))
             for slot in findings
         ]
 
@@ -177,13 +195,19 @@ class Verifier:
             findings["signature"] = check_signature(hotkey, binding, episode.signature)
         elif not prompt:
             raise ProtocolViolationError("tokens alone can be checked only with their task")
-        elif len(episode.calls) != 1:
+        elif len(episode.calls) != 1 and not prompt.stage:
             return {"prompt": Breach(check="prompt", detail="not the calls that its problem makes")}
-        vocabulary, context = len(self.model.head), self.model.context_length
-        findings["tokens"] = check_tokens(episode.call, vocabulary, context)
-        if prompt:
-            findings["prompt"] = check_prompt(episode.call, prompt.tokens)
-        return findings | self.proof.check_ending(episode.call)
+        if isinstance(episode, PlayedEpisode):
+            findings["prompt"] = episode.mismatch
+        vocabulary, context, start = len(self.model.head), self.model.context_length, 0
+        for call in episode.calls:
+            own = {"tokens": check_tokens(call, vocabulary, context)}
+            if prompt and not prompt.stage:
+                own["prompt"] = check_prompt(call, prompt.tokens)
+            for check, breach in (own | self.proof.check_ending(call)).items():
+                findings[check] = findings.get(check) or _moved(breach, start)
+            start += len(call.completion)
+        return findings
 
     def _grade(self, prompt: Prompt | None, episodes: dict[int, Episode]) -> dict[int, Grade]:
         """Grade by slot. If our grader fails, none is graded."""
@@ -197,13 +221,18 @@ class Verifier:
         return dict(zip(episodes, grades, strict=True))
 
     def _verification(
-        self, group: int, slot: int, findings: Findings, checked: Checked, grade: Grade | None
+        self,
+        examined: Examined,
+        slot: int,
+        findings: Findings,
+        checked: Checked,
+        grade: Grade | None,
     ) -> Verification:
         breaches = tuple(breach for breach in findings.values() if breach)
         lacks_grade = self.task and self.proof.has_claims and grade is None
         outcome = Outcome.UNDECIDED if lacks_grade else Outcome.ACCEPTED
         verdict = Verdict(
-            group=group,
+            group=examined.number,
             slot=slot,
             outcome=Outcome.REJECTED if breaches else outcome,
             breaches=breaches,
@@ -213,7 +242,29 @@ class Verifier:
             reward=grade.reward if grade else None,
             steered=checked.steered,
         )
-        return Verification(verdict, findings, checked.scores, grade)
+        return Verification(verdict, findings, checked.scores, examined.episodes[slot], grade)
+
+
+def _moved(breach: Breach | None, start: int) -> Breach | None:
+    """Count a breach's position from its episode's first sampled token, not from its call's."""
+    if breach is None or breach.position is None:
+        return breach
+    return breach.model_copy(update={"position": start + breach.position})
+
+
+def _joined(scores: Sequence[Scores]) -> Scores:
+    """Join the scores of one episode's calls, which are of one pass."""
+    first = scores[0]
+    if len(scores) == 1:
+        return first
+    calls = tuple(call for each in scores for call in each.batch.calls)
+    paths = tuple(path for each in scores for path in each.batch.paths)
+    columns: dict[str, Any] = {
+        name: torch.cat([getattr(each, name) for each in scores])
+        for name in (field.name for field in fields(first))
+        if name != "hidden_states" and isinstance(getattr(first, name), Tensor)
+    }
+    return replace(first, batch=replace(first.batch, calls=calls, paths=paths), **columns)
 
 
 def _rows_on_cpu(hidden_states: Tensor, places: Sequence[Indices]) -> Sequence[Tensor]:

@@ -53,7 +53,7 @@ def run_grail(settings: Settings, count: int, seed: int, folder: Path) -> list[S
     """Train offline. Flat groups, which grail would leave out, are trained on as in TRL."""
     events = Events(folder)
     with (
-        patch("grail.trainer.offline.is_useful", return_value=True),
+        patch("grail.trainer.offline.is_useful_by_role", return_value=True),
         patch("grail.rl.trainer.is_useful", return_value=True),
     ):
         configs = (Run.of(settings), settings, settings, settings, Limits(count))

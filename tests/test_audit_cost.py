@@ -93,7 +93,7 @@ def calls():
 def test_eight_miners_rollouts_take_one_pass_of_few_kernels(model, counted, proof, syncs):
     evidence = Evidence(np.zeros(1000, np.float32), make_sketch(torch.ones(1000, 3584)))
     claims = [
-        Claim(Episode((c,), 0, evidence), c, Assignment(str(n), 0, b"", "", "sglang"), b"", b"")
+        Claim(Episode((c,), 0, evidence), (c,), Assignment(str(n), 0, b"", "", "sglang"), b"", b"")
         for n, c in enumerate(calls())
     ]
     counter = counted(lambda: Verifier(model, proof(SAMPLING, frozenset())).check(claims))

@@ -2,7 +2,7 @@
 
 import time
 
-from grail.envs.base import Environment, Fields, Problem, Row
+from grail.envs.base import Environment, Fields, Problem, Row, grade_text
 from grail.envs.data.rows import Dataset
 from grail.envs.mbpp import Mbpp
 from grail.runtime.threads import in_parallel
@@ -43,7 +43,7 @@ def measure_grading(env: Environment, answers: int, threads: int) -> dict[str, f
     problems = [env.problem(seed, "train") for seed in range(answers)]
 
     def succeeds(problem: Problem) -> bool:
-        return env.grade(problem, f"<SOLUTION>\n{problem.answer}\n</SOLUTION>").success
+        return grade_text(env, problem, f"<SOLUTION>\n{problem.answer}\n</SOLUTION>").success
 
     def count_successes(batch: list[Problem]) -> int:
         shared = iter(batch)  # so that no answer pays for the start of a thread

@@ -23,7 +23,6 @@ from grail.bench.timing import Figures
 from grail.checkpoint.cache import CheckpointCache
 from grail.checkpoint.feed import CheckpointFeed
 from grail.generate.endpoint import Endpoint
-from grail.generate.launch import allow_many_sockets
 from grail.generate.layout import Footprint, Layout, servers_of, split_layout
 from grail.generate.rollouts import GroupRequest
 from grail.generate.server_api import SGLang
@@ -40,6 +39,7 @@ from grail.protocol.constants import MAINNET
 from grail.protocol.episode import Evidence, Group
 from grail.protocol.policy import Policy
 from grail.protocol.seeds import Assignment
+from grail.runtime.isolation import allow_many_files
 from grail.runtime.process import Child, python_module
 from grail.runtime.threads import in_background
 from grail.telemetry.events import Events
@@ -164,7 +164,7 @@ def measure_pipeline(
     layout = _layout(feed.for_window(step).manifest.policy)
     sizes, nowhere = [*map(len, layout.servers)], [DeviceConfig(device="cpu")] * len(layout.provers)
     command = python_module("grail.bench.simulated_engine", *map(str, (rate, speed, *sizes)))
-    allow_many_sockets()
+    allow_many_files()
 
     def prover(_: DeviceConfig) -> _TimedProver:
         return _TimedProver(prove_rate * speed / len(nowhere), UPDATE_SECONDS / speed)

@@ -70,7 +70,7 @@ def show(
         env_columns=columns,
     )
     from grail.envs.mix import read_env
-    from grail.envs.tags import with_system
+    from grail.model.messages import with_system
 
     opened = read_env(env, data, settings.style, splits=True, columns=settings.env_columns)
     if opened.size("train") is None:  # it may need its workers to make a problem

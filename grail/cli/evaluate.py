@@ -118,7 +118,8 @@ def run_eval(
         opened.load(folder, task.policy.context_length)
         result, shown = _evaluate(opened, task, problems, samples, show, output)
     for rollout in shown:
-        print(*rollout.lines(), "", sep="\n", file=sys.stderr if as_json else sys.stdout)
+        file = sys.stderr if as_json else sys.stdout
+        print(*rollout.lines(shades=file.isatty()), "", sep="\n", file=file)
     if as_json:
         sources = [spec.model_dump() for spec in mix.specs]
         print(json.dumps({"model": settings.train_model_id, "envs": sources, **asdict(result)}))

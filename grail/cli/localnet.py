@@ -26,8 +26,8 @@ from grail.model.device import require_devices
 from grail.protocol.errors import ConfigError
 from grail.runtime.files import exclusive, expand_home
 
-EPILOG = "\b\nCheats:\n" + "\n".join(f"  {name:<14} {describe_cheat(name)}" for name in CHEATS)
-_DEMO = "last_word"
+EPILOG = "\b\nCheats:\n" + "\n".join(f"  {name:<16} {describe_cheat(name)}" for name in CHEATS)
+_DEMOS = ("last_word", "boxes")
 _ROOM_TO_REASON = 64
 
 
@@ -105,7 +105,7 @@ def localnet(
         display.say(f"One trainer, one validator, {', '.join(cast)}.")
         for change in plan.changes_from(folder.plan()) if folder.has_begun() else ():
             display.say(f"The policy changes: {change}.")
-        if settings.gen_max_tokens < _ROOM_TO_REASON and any(s.id != _DEMO for s in mix.specs):
+        if settings.gen_max_tokens < _ROOM_TO_REASON and any(s.id not in _DEMOS for s in mix.specs):
             display.say(
                 f"Completions end at {settings.gen_max_tokens} tokens, which is too few to learn "
                 "most tasks: set GRAIL_GEN_MAX_TOKENS."

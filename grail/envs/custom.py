@@ -16,7 +16,8 @@ from grail.envs.graders.text import (
 )
 from grail.envs.graders.units import units_differ
 from grail.envs.prose import DECLARED, Kind
-from grail.envs.tags import Reply, chat, read_reply, styled, with_system
+from grail.envs.tags import Reply, chat, read_reply, styled
+from grail.model.messages import with_system
 
 _ANSWER_IS = {
     "auto": "the answer alone",

@@ -4,7 +4,17 @@ from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-from grail.envs.base import Columns, Fields, Grade, Problem, Row, RowEnvironment, Split, in_split
+from grail.envs.base import (
+    Columns,
+    Fields,
+    Grade,
+    Problem,
+    Row,
+    RowEnvironment,
+    Split,
+    first_in_split,
+    last_message,
+)
 from grail.envs.sandbox import MIB, Job, Limits, Outcome, Profile, Sandbox
 from grail.envs.tags import chat, read_reply
 from grail.protocol.errors import ConfigError, OutageError, UnknownRevisionError
@@ -65,7 +75,9 @@ class ReasoningGym(RowEnvironment):
 
     def problem(self, seed: int, split: Split) -> Problem:
         tasks = self.data.train
-        return in_split(lambda s: self.problem_of(tasks[s % len(tasks)], s >> 31), seed, split)
+        return first_in_split(
+            lambda s: self.problem_of(tasks[s % len(tasks)], s >> 31), seed, split, last_message
+        )
 
     def problem_of(self, row: Row, seed: int = 0) -> Problem:
         made = _run("generate", task=row.prompt, seed=seed).result

@@ -1,13 +1,17 @@
 """The installed environments. A policy names one by id and version, never by import path."""
 
+import inspect
 import logging
+import re
 from collections.abc import Mapping
 from functools import cache
 from importlib import import_module
 from pathlib import Path
 
-from grail.envs.base import Environment, RowEnvironment
+from grail.envs.base import Environment, RowEnvironment, defines_play
 from grail.envs.data.rows import Dataset, open_rows
+from grail.envs.faults import describe_fault
+from grail.protocol.episode import MAX_ROLES
 from grail.protocol.errors import ConfigError, MalformedError, SetUpError, UnknownRevisionError
 from grail.protocol.policy import EnvSpec, ThinkingMode
 
@@ -16,6 +20,7 @@ ENTRY_POINT_GROUP = "grail.environments"
 # Each is in the module of its id, which is imported only when it is wanted.
 _BUILT_IN = {
     "last_word": "LastWord",
+    "boxes": "Boxes",
     "open_ended": "OpenEnded",
     "sat": "Sat",
     "gsm8k": "Gsm8k",
@@ -80,14 +85,19 @@ def open_env(
         held = datasets or {}
         data = held.get(str(spec.whole_digest)) or held.get(digest) or open_rows(digest, folder)
     env = kind(thinking_mode, spec.variant, data)
-    return started(env) if grades or not kind.private_columns else env
+    return env if is_idle(kind, grades) else started(env)
 
 
 def require_runnable(spec: EnvSpec, grades: bool) -> None:
     """Raise unless this machine can open an environment. Its data is not fetched."""
     kind = kind_of(spec)
-    if grades or not kind.private_columns:
+    if not is_idle(kind, grades):
         started(kind(variant=spec.variant))
+
+
+def is_idle(kind: type[Environment], grades: bool) -> bool:
+    """Return whether a node leaves an environment unstarted, since only its grader needs that."""
+    return bool(kind.private_columns) and not (grades or defines_play(kind))
 
 
 def kind_of(spec: EnvSpec) -> type[Environment]:
@@ -135,9 +145,22 @@ def _plugged_in(env_id: str) -> type[Environment] | None:
     try:
         kind = point.load()
     except Exception as error:  # another package's import may raise anything
-        raise ConfigError(f"cannot load environment {env_id} from {where}: {error!r}") from error
+        raise ConfigError(
+            f"cannot load environment {env_id} from {where}: {describe_fault(error)}"
+        ) from error
     if not (isinstance(kind, type) and issubclass(kind, Environment)):
         raise ConfigError(f"{where} is not a subclass of grail.envs.base.Environment")
     if getattr(kind, "id", None) != env_id or not isinstance(getattr(kind, "version", None), int):
         raise ConfigError(f"{where} must have the id {env_id!r}, as its entry point, and a version")
+    if not inspect.iscoroutinefunction(kind.play):
+        raise ConfigError(f"the play of {where} must be an `async def`")
+    roles = kind.roles if isinstance(kind.roles, tuple | list) else ()
+    named = {
+        role for role in roles if isinstance(role, str) and re.fullmatch(r"[\w -]{1,64}", role)
+    }
+    if not 1 <= len(named) == len(roles) <= MAX_ROLES:
+        raise ConfigError(
+            f"the roles of {where} must be a tuple of 1 to {MAX_ROLES} different names, "
+            "of letters, digits, spaces, _ and -"
+        )
     return kind

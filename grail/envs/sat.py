@@ -3,7 +3,7 @@
 import re
 from itertools import count, islice
 
-from grail.envs.base import Environment, Grade, Problem, Split, in_split
+from grail.envs.base import Environment, Grade, Problem, Split, first_in_split, last_message
 from grail.envs.tags import chat, read_reply
 from grail.protocol.hashing import shuffled, tagged_hash, tagged_int
 
@@ -18,7 +18,7 @@ class Sat(Environment):
     version = 1
 
     def problem(self, seed: int, split: Split) -> Problem:
-        return in_split(self._generate, seed, split)
+        return first_in_split(self._generate, seed, split, last_message)
 
     def grade(self, problem: Problem, completion: str) -> Grade:
         reply = read_reply(self.thinking_mode, completion)

@@ -1,7 +1,6 @@
 """How an answer is asked for, and how a completion is read, in each answer format."""
 
 import re
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import cast
@@ -69,15 +68,6 @@ def chat(
         where = "in a fenced code block"
     system = f"{first}. Then give {answer_is} {where}. Give one answer, and write nothing after it."
     return [{"role": "system", "content": system}, asked]
-
-
-def with_system(messages: Sequence[Mapping[str, str]], text: str) -> list[Mapping[str, str]]:
-    """Put a text at the start of a chat's system message, which is added if there is none."""
-    if not text:
-        return list(messages)
-    if messages and messages[0]["role"] == "system":
-        text, messages = f"{text}\n\n{messages[0]['content']}", messages[1:]
-    return [{"role": "system", "content": text}, *messages]
 
 
 def marked(mode: ThinkingMode, answer: str) -> str:

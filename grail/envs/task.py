@@ -1,30 +1,47 @@
 """A policy's environments and tokenizer: from seeds to prompts, and from episodes to rewards."""
 
+import asyncio
 import logging
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from grail.envs.base import Environment, Grade, Problem, RowEnvironment, Split
+from grail.envs.base import (
+    Environment,
+    Grade,
+    Problem,
+    RowEnvironment,
+    Split,
+    defines_play,
+    grade_text,
+)
 from grail.envs.data.rows import Dataset
-from grail.envs.registry import is_built_in, open_env, started
+from grail.envs.faults import describe_fault
+from grail.envs.grading import grade_episode
+from grail.envs.play import PlayedEpisode, Stage
+from grail.envs.registry import is_built_in, is_idle, open_env, started
+from grail.envs.replay import replay_episode
 from grail.envs.resting import RowDraw
-from grail.envs.tags import format_of, marked, styled, with_system
+from grail.envs.tags import format_of, marked, styled
+from grail.model.chat import ChatTemplate
+from grail.model.messages import Chat, with_system
 from grail.model.tokenizer import Tokenizer
-from grail.protocol.episode import Episode, Tokens
-from grail.protocol.errors import ConfigError, GrailError, MalformedError, OutageError
+from grail.protocol.episode import Episode, Group, Tokens
+from grail.protocol.errors import ConfigError, GrailError, MalformedError
 from grail.protocol.hashing import shuffled, tagged_int
 from grail.protocol.policy import Policy, ThinkingMode
 from grail.protocol.seeds import Assignment
+from grail.runtime.loop import cancel, run
 from grail.runtime.threads import in_parallel
 
 _MAX_ATTEMPTS = 256
 _COMPARED_ROWS = 64
+_BLANK = Chat.of([{"role": "user", "content": "?"}])
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +53,9 @@ class Prompt:
     problem: Problem
     tokens: Tokens
     env: str  # the key of the environment that the mix chose
-    messages: Sequence[Mapping[str, str]] = ()  # the problem's, with the policy's system prompt
+    messages: Sequence[Mapping[str, Any]] = ()  # the problem's, with the policy's system prompt
     row: int | None = None  # its number among the training rows, if it is one
+    stage: Stage | None = None  # if the environment plays its own episodes
 
 
 @dataclass(frozen=True)
@@ -78,7 +96,9 @@ class Task:
             for spec in private
             if spec.key not in withheld and (rows := held.get(str(spec.data_digest)))
         }
-        idle = {key for key, env in envs.items() if env.private_columns and not grades}
+        idle = {key for key, env in envs.items() if is_idle(type(env), grades)}
+        if policy.episode is None and any(defines_play(type(env)) for env in envs.values()):
+            raise MalformedError("the policy has no bounds for an environment that defines play")
         return cls(policy, tokenizer, envs, shown, {}, withheld, idle)
 
     def with_resting(self, files: Mapping[str, bytes]) -> "Task":
@@ -160,26 +180,55 @@ class Task:
         for env_id, env in self.envs.items():
             if env_id in self.shown:
                 _require_same_prompts(env, self.shown[env_id])
+            if defines_play(type(env)):
+                self.tokenizer.require_embedded(self.template.encode(_BLANK))
+                self.prompt_of(env_id, lambda attempt: attempt, "train")
+                continue
+            if callable(getattr(env, "step", None)):
+                log.warning(
+                    "%s runs as one turn, and its step is never called: define play", env.id
+                )
             if format_of(env.thinking_mode) != "tags" and not is_built_in(env.id):
                 _require_format(env, mode)
-            blank = [{**message, "content": "?"} for message in env.problem(0, "train").messages]
+            blank = [{**m, "content": "?"} for m in _problem(env, 0, "train").messages]
             tokens = self.tokenizer.encode_chat(with_system(blank, self.policy.system_prompt), mode)
             self.tokenizer.require_embedded(tokens)
             self.prompt_of(env_id, lambda attempt: attempt, "train")
 
     def grade(self, prompt: Prompt, episode: Episode) -> Grade:
         """Grade an episode. Raises `OutageError` if the grader itself fails."""
-        text = self.tokenizer.decode(episode.call.completion.tolist())
         grader = self._grader(prompt.env)
-        try:
-            grade = grader.grade(prompt.problem, text)
-        except GrailError:
-            raise
-        except Exception as error:  # it may be another package's
-            raise OutageError(f"the grader of {prompt.env} failed: {error!r:.200}") from error
-        if not math.isfinite(grade.reward):
-            raise OutageError(f"the grader of {prompt.env} gave the reward {grade.reward}")
-        return grade
+        return grade_episode(grader, prompt.env, prompt.problem, episode, self.tokenizer)
+
+    def replayed(
+        self, assignment: Assignment, groups: Sequence[tuple[Group, Sequence[int]]]
+    ) -> list[Group]:
+        """Replay these slots of each group, all at once, where the environment plays them itself.
+
+        None is replayed twice. Raises `OutageError` if the environment says that we are at fault.
+        """
+        due: dict[tuple[int, int], tuple[Stage, int, Episode]] = {}
+        for group, slots in groups if self.policy.episode else ():
+            stored = {slot: group.episodes[slot] for slot in slots}
+            new = [
+                s for s, e in stored.items() if not (isinstance(e, PlayedEpisode) and e.is_replay)
+            ]
+            if new and (stage := self.assigned_prompt(assignment, group.number).stage):
+                for slot in new:
+                    seed = assignment.episode_seed(group.number, slot)
+                    due[group.number, slot] = stage, seed, stored[slot]
+        done = dict(zip(due, run(_replay_all([*due.values()])) if due else (), strict=True))
+        return [
+            Group(g.number, tuple(done.get((g.number, s), e) for s, e in enumerate(g.episodes)))
+            if done
+            else g
+            for g, _ in groups
+        ]
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        """The chat template, as agents use it."""
+        return ChatTemplate(self.tokenizer, self.policy.thinking_mode)
 
     def is_corrected(self, env: str) -> bool:
         """Return whether we grade by a later version than the policy names."""
@@ -204,17 +253,50 @@ class Task:
         return self.envs[env]
 
     def _fitting(self, env: str, seed: int, split: Split) -> Prompt | None:
-        problem = asked = self.envs[env].problem(seed, split)
+        problem = asked = _problem(self.envs[env], seed, split)
         rows = self.rows(env) if split == "train" else 0
         if split == "train" and env in self.shown:
-            asked = self.shown[env].problem(seed, split)
-        messages = with_system(asked.messages, self.policy.system_prompt)
-        tokens = self.tokenizer.encode_chat(messages, self.policy.thinking_mode)
+            asked = _problem(self.shown[env], seed, split)
+        messages: Sequence[Mapping[str, Any]]
+        if stage := self._stage(self.envs[env], asked):
+            messages, tokens = stage.opening.messages, self.template.encode(stage.opening)
+        else:
+            messages = with_system(asked.messages, self.policy.system_prompt)
+            tokens = self.tokenizer.encode_chat(messages, self.policy.thinking_mode)
         # A row can spell out an added token that the model has no embedding for.
         if 0 < len(tokens) <= self._room and max(tokens) < self.tokenizer.embeddings:
             row = seed % rows if rows else None
-            return Prompt(problem, np.array(tokens, dtype=np.int32), env, messages, row)
+            return Prompt(problem, np.array(tokens, dtype=np.int32), env, messages, row, stage)
         return None
+
+    def _stage(self, env: Environment, problem: Problem) -> Stage | None:
+        policy = self.policy
+        if not (policy.episode and defines_play(type(env))):
+            return None
+        try:
+            opening = (Chat.of(problem.messages) if problem.messages else _BLANK).with_system(
+                policy.system_prompt
+            )
+        except ValueError as error:
+            raise ConfigError(f"a problem of {env.id} is no chat: {error}") from None
+        return Stage(env, problem, policy, policy.episode, self.template, opening)
+
+
+def _problem(env: Environment, seed: int, split: Split) -> Problem:
+    try:
+        return env.problem(seed, split)
+    except GrailError:
+        raise
+    except Exception as error:  # it may be another package's
+        raise ConfigError(f"{env.id} cannot make a problem: {describe_fault(error)}") from error
+
+
+async def _replay_all(episodes: Sequence[tuple[Stage, int, Episode]]) -> list[Episode]:
+    replays = [asyncio.create_task(replay_episode(*episode)) for episode in episodes]
+    try:
+        return list(await asyncio.gather(*replays))
+    finally:
+        cancel(replays)
 
 
 def _require_same_prompts(whole: Environment, shown: Environment) -> None:
@@ -239,8 +321,8 @@ def _require_format(env: Environment, mode: ThinkingMode) -> None:
     under_tags.start()
     problem, former = env.problem(0, "train"), under_tags.problem(0, "train")
     completions = [marked(each, problem.answer) for each in (mode, style)]
-    before = [under_tags.grade(former, completion).success for completion in completions]
-    after = [env.grade(problem, completion).success for completion in completions]
+    before = [grade_text(under_tags, former, completion).success for completion in completions]
+    after = [grade_text(env, problem, completion).success for completion in completions]
     if problem.messages == former.messages:
         if after == before:
             log.warning("%s writes its own prompts, so the answer format does not apply", env.id)

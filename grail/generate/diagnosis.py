@@ -8,11 +8,17 @@ from dataclasses import dataclass
 from grail.envs.base import Grade
 from grail.envs.tags import read_reply
 from grail.generate.graded import GradedGroup, Rollout
+from grail.model.messages import text_of
 
 EXAMINED_GROUPS = 16  # which are enough to tell
 
 _SHOWN_CHARS = 400
 _ASKED_FOR = re.compile(r"<SOLUTION>|<answer>|\\boxed\{\}")
+_ENDINGS = {
+    "bound": "reached a bound: raise GRAIL_EPISODE_MAX_CALLS, or another of those bounds",
+    "error": "ended on an error in play: run grail env check",
+    "timeout": "ran out of time in play: raise GRAIL_EPISODE_TOOL_SECONDS",
+}
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +36,7 @@ class _Symptoms:
     @classmethod
     def of(cls, graded: GradedGroup, rollout: Rollout, grade: Grade) -> "_Symptoms":
         task, text = graded.task, rollout.completion
-        asked = _ASKED_FOR.search(graded.prompt.problem.messages[0]["content"])
+        asked = _ASKED_FOR.search(text_of(graded.prompt.messages[0]["content"]))
         is_marked = read_reply(task.envs[rollout.env].thinking_mode, text).answered
         reference = rollout.reference.strip()
         word = rf"(?<![\w.]){re.escape(reference)}(?!\w|\.\d)"
@@ -68,6 +74,10 @@ def _causes(seen: Sequence[_Symptoms], max_tokens: int) -> list[str]:
     if 2 * (empty := sum(not each.rollout.completion.strip() for each in seen)) >= total:
         return [f"{empty} of {total} completions are empty: try another --chat-template or model"]
     causes = []
+    endings = [each.rollout.ending for each in seen]
+    for ending, cause in _ENDINGS.items():
+        if 2 * endings.count(ending) >= total:
+            causes.append(f"{endings.count(ending)} of {total} episodes {cause}")
     marks = [each.missing_mark for each in seen if each.missing_mark]
     if 2 * len(marks) >= total:
         though = f", though {right} contain the reference" if right else ""

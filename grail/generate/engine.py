@@ -1,7 +1,7 @@
 """The interface of an inference engine: tokens in, tokens out."""
 
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -20,6 +20,8 @@ class SamplingParams:
 
     sampling: Sampling
     stop_ids: frozenset[int]
+    # Calls with an equal object here share a prefix, and so go to one server. It is held weakly.
+    affinity: object = field(default=None, compare=False)
 
 
 class Engine(Protocol):

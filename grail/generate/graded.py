@@ -1,23 +1,33 @@
 """A group with its problem and its grades, and its rollouts as people read them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
-from pydantic import BaseModel
+import numpy as np
+from pydantic import BaseModel, Field
 
 from grail.envs.base import Grade
+from grail.envs.grading import reward_of
+from grail.envs.play import PlayedEpisode
 from grail.envs.task import Prompt, Task
-from grail.protocol.episode import Group
+from grail.generate.transcript import Turn, transcript_lines, turns_of
+from grail.model.messages import in_openai_form, text_of
+from grail.protocol.episode import Episode, Floats, Group
 from grail.telemetry.logs import printable
 
 
+def _is_unset(value: object) -> bool:
+    return value is None
+
+
 class Rollout(BaseModel, frozen=True):
-    """An episode as it is shown, kept and exported."""
+    """An episode as it is shown, kept and exported. An agent's has its last call, and `turns`."""
 
     group: int
     slot: int
     env: str
-    messages: list[dict[str, str]]  # the chat as sent, without the completion
+    messages: list[dict[str, Any]]  # the chat as sent, without the completion
     reference: str
     completion: str
     reward: float
@@ -31,10 +41,24 @@ class Rollout(BaseModel, frozen=True):
     hotkey: str | None = None
     checkpoint: str | None = None
     logprobs: list[float] | None = None  # at temperature 1
+    # Of an episode that its environment has played:
+    turns: list[Turn] | None = Field(None, exclude_if=_is_unset)
+    tools: list[dict[str, Any]] | None = Field(None, exclude_if=_is_unset)
+    ending: str | None = Field(None, exclude_if=_is_unset)
 
     @property
     def question(self) -> str:
-        return self.messages[-1]["content"]
+        return text_of(self.messages[-1]["content"])
+
+    def with_logprobs(self, logprobs: Sequence[float]) -> "Rollout":
+        """Add the logprobs of all its sampled tokens, call after call."""
+        rest, turns = list(logprobs), []
+        for turn in self.turns or ():
+            length = len(turn.completion_tokens)
+            turns.append(turn.model_copy(update={"logprobs": rest[:length]}))
+            del rest[:length]
+        last = list(logprobs[-len(self.completion_tokens) :])
+        return self.model_copy(update={"logprobs": last, "turns": turns or None})
 
     @property
     def outcome(self) -> str:
@@ -43,8 +67,11 @@ class Rollout(BaseModel, frozen=True):
         verdict = f"{'success' if self.success else 'failure'}, reward {self.reward:g}"
         return f"{verdict} ({parts})" if parts else verdict
 
-    def lines(self) -> list[str]:
-        """Lay the rollout out for a terminal."""
+    def lines(self, shades: bool = False) -> list[str]:
+        """Lay the rollout out for a terminal, which `shades` an agent's sampled tokens."""
+        if self.turns:
+            grade = printable(f"{'grade':<12}{self.outcome}")
+            return [*transcript_lines(self.turns, self.ending, shades), grade]
         fields = {
             "question": self.question,
             "reference": self.reference,
@@ -76,6 +103,23 @@ class GradedGroup:
     def rewards(self) -> list[float]:
         return [grade.reward for grade in self.grades]
 
+    def for_training(self, logprobs: Sequence[Floats] | None = None) -> Group:
+        """Return the group with an episode for each slot and role, which has that role's reward.
+
+        `logprobs` has each slot's, call after call.
+        """
+        episodes = []
+        for slot, (episode, grade) in enumerate(zip(self.group.episodes, self.grades, strict=True)):
+            calls = episode.calls
+            if logprobs is not None:
+                ends = np.cumsum([len(call.completion) for call in calls])
+                parts = zip(calls, np.split(logprobs[slot], ends[:-1]), strict=True)
+                calls = tuple(replace(call, logprobs=own) for call, own in parts)
+            for role in dict.fromkeys(call.role for call in calls):
+                own = tuple(call for call in calls if call.role == role)
+                episodes.append(Episode(own, reward_of(grade, role)))
+        return Group(self.group.number, tuple(episodes))
+
     def rollouts(self, **origin: int | str) -> list[Rollout]:
         """Spell out each episode. `origin` is any of `window`, `hotkey` and `checkpoint`."""
         tokenizer, problem = self.task.tokenizer, self.prompt.problem
@@ -90,8 +134,8 @@ class GradedGroup:
         }
         rollouts = []
         for slot, (episode, grade) in enumerate(zip(self.group.episodes, self.grades, strict=True)):
-            tokens = episode.call.completion.tolist()
-            own = {
+            tokens = episode.calls[-1].completion.tolist()
+            own: dict[str, object] = {
                 "slot": slot,
                 "completion": tokenizer.decode(tokens),
                 "completion_tokens": tokens,
@@ -99,5 +143,15 @@ class GradedGroup:
                 "success": bool(grade.success),
                 "parts": grade.parts,
             }
+            if isinstance(episode, PlayedEpisode):
+                last = episode.replies[-1]
+                own |= {
+                    "messages": [*map(in_openai_form, last.chat.messages)],
+                    "tools": list(last.chat.tools) or None,
+                    "prompt": tokenizer.spell(last.call.prompt.tolist()),
+                    "prompt_tokens": last.call.prompt.tolist(),
+                    "turns": turns_of(episode, grade, tokenizer),
+                    "ending": episode.ending,
+                }
             rollouts.append(Rollout.model_validate(shared | own))
         return rollouts

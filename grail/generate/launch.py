@@ -1,7 +1,6 @@
 """From the settings to an open engine, and the GPUs that are left for proofs."""
 
 import os
-import resource
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
@@ -24,6 +23,7 @@ from grail.model.device import DeviceConfig
 from grail.model.language_model import LanguageModel
 from grail.protocol.errors import ConfigError
 from grail.runtime.files import expand_home
+from grail.runtime.isolation import allow_many_files
 from grail.runtime.process import Child
 
 _APIS: dict[str, type[Api]] = {"sglang": SGLang, "vllm": VLLM}
@@ -141,7 +141,7 @@ class EnginePlan:
             device = f"cuda:{layout.generating[0]}" if self.layout else "cpu"
             model = LanguageModel(self.device.on(device).activate())
             return TorchEngine(model, config.miner_batch_groups)
-        allow_many_sockets()
+        allow_many_files()  # each request in flight holds one
         log_folder.mkdir(parents=True, exist_ok=True)
         kind, key = _APIS[self.name], config.pipeline_admin_key
         attached = [
@@ -179,13 +179,6 @@ def open_engine(config: EngineConfig, device: DeviceConfig, log_folder: Path) ->
     plan.require_provable(may_share=True)  # the caller may score on the other GPUs
     with closing(plan.open(log_folder)) as engine:
         yield engine
-
-
-def allow_many_sockets() -> None:
-    """Raise the limit on open files as far as it goes, since each request in flight holds one."""
-    with suppress(ValueError):
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _require_installed(name: str, python: str) -> None:

@@ -6,13 +6,16 @@ of groups, back-pressure and deadlines.
 
 import asyncio
 import logging
+import math
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
+from grail.envs.play import play_episode
 from grail.envs.task import Prompt, Task
 from grail.generate.engine import Engine, SamplingParams
 from grail.protocol.episode import Call, Episode, Group, Tokens
@@ -22,6 +25,11 @@ from grail.runtime.loop import WAKE_SECONDS, Notifier, call_soon, cancel, in_thr
 from grail.runtime.threads import release_cpu_workers
 
 _BACKLOG = 64  # groups that are generated and not yet taken, beyond which the engine pauses
+_MAX_PLAYS = 4096  # episodes at once, of environments that play them on a thread each
+_FIRST_CALL_SECONDS = 0.2  # for which a group's first calls may keep the next group waiting
+
+# While the scheduler starts a group: a future for each `play` that has yet to make its first call.
+_first_calls: ContextVar[list[asyncio.Future[None]]] = ContextVar("first_calls")
 
 _Request = TypeVar("_Request")
 _Episode = TypeVar("_Episode")
@@ -47,11 +55,26 @@ class GroupRequest:
         return cls(number, task.assigned_prompt(assignment, number), seeds)
 
 
-async def play(engine: Engine, task: Task, prompt: Prompt, seed: int) -> Episode:
-    """Play one episode, which for a one-turn task is one call."""
-    params = SamplingParams(task.policy.sampling, task.tokenizer.stop_ids)
-    completion = await engine.generate(prompt.tokens, seed, params)
-    return Episode((Call(prompt.tokens, completion, seed),))
+async def play(
+    engine: Engine,
+    task: Task,
+    prompt: Prompt,
+    seed: int,
+    is_late: Callable[[], bool] = lambda: False,
+) -> Episode:
+    """Play one episode, which for a one-turn task is one call, with the slot's own seed."""
+    params = SamplingParams(task.policy.sampling, task.tokenizer.stop_ids, prompt)
+    if prompt.stage is None:
+        completion = await engine.generate(prompt.tokens, seed, params)
+        return Episode((Call(prompt.tokens, completion, seed),))
+    first_call = asyncio.get_running_loop().create_future()
+    _first_calls.get([]).append(first_call)
+
+    async def sample(call: Call) -> Tokens:
+        first_call.cancel()
+        return await engine.generate(call.prompt, call.seed or 0, params)
+
+    return await play_episode(prompt.stage, seed, sample, is_late)
 
 
 def generate_groups(
@@ -80,7 +103,8 @@ def generate_tokens(
 
     def start(request: tuple[int, tuple[Tokens, Sequence[int]]]) -> list[Coroutine[Any, Any, Any]]:
         _, (prompt, seeds) = request
-        return [engine.generate(prompt, seed, params) for seed in seeds]
+        together = replace(params, affinity=frozenset(seeds))
+        return [engine.generate(prompt, seed, together) for seed in seeds]
 
     async def finish(request: Any, calls: Sequence[Awaitable[Tokens]]) -> tuple[int, list[Tokens]]:
         return request[0], await asyncio.gather(*calls)
@@ -157,6 +181,7 @@ class _Scheduler(Generic[_Request, _Episode, _Result]):
         self._finishing: set[asyncio.Task[_Result]] = set()
         self._error: BaseException | None = None
         self._backlog, self._changed = 0, Notifier()
+        self._most_episodes = math.inf
 
     async def run(self) -> None:
         """Run every group to its end, and then raise the first error of generating."""
@@ -184,6 +209,7 @@ class _Scheduler(Generic[_Request, _Episode, _Result]):
                 request = await in_thread(lambda: next(self._requests, None))
                 if request is None:
                     return
+                _first_calls.set(first_calls := list[asyncio.Future[None]]())
                 episodes = [self._generate(episode) for episode in self._start(request)]
                 generated = asyncio.gather(*episodes, return_exceptions=True)
                 generated.add_done_callback(lambda _: self.add_backlog(1))
@@ -191,10 +217,13 @@ class _Scheduler(Generic[_Request, _Episode, _Result]):
                 self._finishing.add(group)
                 group.add_done_callback(partial(self._on_finished, episodes))
                 await asyncio.sleep(0)  # each episode makes its first call
+                if first_calls:  # or else the engine would seem to have room for ever
+                    self._most_episodes = _MAX_PLAYS
+                    await asyncio.wait(first_calls, timeout=_FIRST_CALL_SECONDS)
 
     def _may_admit(self) -> bool:
         episodes = len(self._generating) - 1  # the other is the task that admits
-        return not episodes or self._has_room(episodes)
+        return not episodes or (episodes < self._most_episodes and self._has_room(episodes))
 
     def _generate(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         task = asyncio.create_task(work)

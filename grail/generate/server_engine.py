@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -38,7 +39,7 @@ class ServerEngine:
         self._joining: list[Server] = []
         self._room = max_running * (1 + _QUEUED_SHARE)
         self._model: ServedModel | None = None
-        self._route: tuple[bytes, Server] | None = None  # the last prompt, and where it went
+        self._routes = WeakKeyDictionary[object, Server]()  # by affinity
         self._callers = CancelScope()
         self._unfinished = 0  # completions, whether in flight or between two requests
         self._watches: list[asyncio.Task[None]] = []
@@ -78,7 +79,7 @@ class ServerEngine:
         async with self._watched(), self._counted():
             # The noise depends on the position alone, so a cut completion goes on unchanged.
             while len(tokens) < limit and not (tokens and tokens[-1] in params.stop_ids):
-                server = await self._server_for(prompt.tobytes())
+                server = await self._server_for(params.affinity)
                 request = Request(ids + tokens, seed, limit - len(tokens), params)
                 epoch, more = server.epoch, []
                 try:
@@ -99,7 +100,6 @@ class ServerEngine:
         self._loaded()
         async with self._watched():
             await self._changed.wait_for(self._has_room)
-        self._route = None  # the next group is another, even if its prompt is equal
         yield
 
     def close(self) -> None:
@@ -152,13 +152,16 @@ class ServerEngine:
             self._unfinished -= 1
             self._changed.notify()
 
-    async def _server_for(self, prompt: bytes) -> Server:
-        """A whole group goes to one server, whose cache then holds its prompt."""
+    async def _server_for(self, affinity: object) -> Server:
+        """A whole group goes to one server, whose cache then holds each call's prefix."""
         await self._changed.wait_for(lambda: any(server.is_ready for server in self._servers))
-        if not (self._route and self._route[0] == prompt and self._route[1].is_ready):
-            ready = (server for server in self._servers if server.is_ready)
-            self._route = (prompt, min(ready, key=lambda server: server.in_flight))
-        return self._route[1]
+        ready = [server for server in self._servers if server.is_ready]
+        least_busy = min(ready, key=lambda server: server.in_flight)
+        if affinity is None:
+            return least_busy
+        if self._routes.get(affinity) not in ready:
+            self._routes[affinity] = least_busy
+        return self._routes[affinity]
 
     @asynccontextmanager
     async def _watched(self) -> AsyncIterator[None]:

@@ -9,11 +9,18 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import Field, ValidationError
 
+from grail.envs.base import defines_play
 from grail.envs.data.sources import local_paths
 from grail.envs.mix import Mix, data_by_env, parse_choices, read_mix
 from grail.envs.own_grader import equip
 from grail.envs.registry import open_env
-from grail.localnet.catalogue import DEFAULT_CHEATS, cheat_name, cheats_under
+from grail.localnet.catalogue import (
+    DEFAULT_CHEATS,
+    FOR_AGENTS,
+    FOR_ONE_TURN,
+    cheat_name,
+    cheats_under,
+)
 from grail.model.files import resolve_model
 from grail.network.local.chain import Ledger
 from grail.network.local.network import LEDGER_FILE
@@ -42,6 +49,7 @@ _RECIPE_PREFIXES = ("gen_", "tolerance_", "proof", "thinking_mode", "trainer_max
 _LATER_SETTINGS = {
     *("answer_format", "system_prompt", "chat_template", "env_columns"),
     *("revision", *MARKET_SETTINGS),
+    *(name for name in RunConfig.model_fields if name.startswith("episode_")),
 }
 # Groups a window, which honest miners take in turn, so that pay can be seen to follow work. A
 # cheat has the first. Under revision 1 each reaches the cap.
@@ -312,6 +320,7 @@ def _recipe(
 
     `kept` is the recipe of a run that goes on, which holds for whatever is not set.
     """
+    _require_suited(cheats, env)
     given = config.model_fields_set
     values = dict(config) | {name: value for name, value in kept.items() if name not in given}
     if "revision" not in given and not set(cheats) <= set(cheats_under(1)):
@@ -338,6 +347,13 @@ def _recipe(
         if "audit_tokens" not in {*given, *kept}:
             values["audit_tokens"] = _AUDIT_TOKENS
     return {name: value for name, value in values.items() if name in names}
+
+
+def _require_suited(cheats: Sequence[str], env: str) -> None:
+    has_agents = any(defines_play(choice.kind) for choice in parse_choices(env))
+    if unfit := [c for c in cheats if c in (FOR_ONE_TURN if has_agents else FOR_AGENTS)]:
+        needed = "tasks of one turn" if has_agents else "an agent's task, such as --env boxes"
+        raise ConfigError(f"the cheat {unfit[0]} needs {needed}: leave it out, or change --env")
 
 
 def _canonical_model(model: str) -> str:

@@ -185,7 +185,7 @@ class Miner:
 
     async def play(self, context: WindowContext, request: GroupRequest, seed: int) -> Episode:
         """Play one slot's episode."""
-        return await play(self.engine, context.task, request.prompt, seed)
+        return await play(self.engine, context.task, request.prompt, seed, self.pace.is_late)
 
     async def finish(
         self, context: WindowContext, request: GroupRequest, playing: Sequence[Awaitable[Episode]]

@@ -121,6 +121,10 @@ class Pace:
         """Return whether the window's work must stop."""
         return self.is_past(self._cut_block)
 
+    def is_late(self) -> bool:
+        """Return whether the window's last block of work has begun. This never asks the chain."""
+        return bool(self._cut_block) and self._clock.now() >= self._cut_block - 1
+
     def is_past(self, block: int) -> bool:
         """Ask the chain whether a block has been reached."""
         self._clock.tick()

@@ -40,16 +40,19 @@ class PackedBatch:
         """
         end = None if feed_last else -1
         sequences = [np.concatenate((c.prompt, c.completion[:end]), dtype=np.int32) for c in calls]
-        runs, segments, paths, size = [], [], {}, 0
+        runs, segments, paths, size = [], list[Segment](), {}, 0
         previous, path = np.empty(0, np.int32), np.empty(0, np.int64)
         # In sorted order, a sequence shares with the one before it all that it shares with any.
         for index in sorted(range(len(calls)), key=lambda index: sequences[index].tobytes()):
-            shared = _common_prefix(previous, sequences[index])
+            shared = common_prefix(previous, sequences[index])
+            is_extension = bool(segments) and shared == len(previous)
             previous, new = sequences[index], sequences[index][shared:]
             path = paths[index] = np.concatenate((path[:shared], size + np.arange(len(new))))
             if len(new):
                 runs.append(new)
-                segments.append(Segment(shared, len(new)))
+                # So an episode's turns cost what one sequence does.
+                start = segments.pop().position if is_extension else shared
+                segments.append(Segment(start, len(previous) - start))
                 size += len(new)
         in_order = tuple(paths[index] for index in range(len(calls)))
         return cls(tuple(calls), np.concatenate(runs), tuple(segments), in_order)
@@ -100,7 +103,8 @@ def runs_within(lengths: Sequence[int], budget: int) -> Iterator[slice]:
     yield slice(start, len(lengths))
 
 
-def _common_prefix(first: Tokens, second: Tokens) -> int:
+def common_prefix(first: Tokens, second: Tokens) -> int:
+    """Return how many tokens two sequences start with alike."""
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length

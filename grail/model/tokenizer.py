@@ -2,8 +2,11 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+import tokenizers
 from tokenizers.decoders import DecodeStream
 from transformers import PreTrainedTokenizerFast
 
@@ -83,23 +86,29 @@ class Tokenizer:
 
     def encode_chat(self, messages: Sequence[Mapping[str, str]], mode: ThinkingMode) -> list[int]:
         """Return a chat's tokens, up to where the assistant starts to write."""
-        return self.encode(self._render(messages, is_open=True, thinks=mode == "native"))
+        return self.encode(self.render(messages, is_open=True, thinks=mode == "native"))
 
     def _end_of_turn(self) -> list[int]:
         """Return the special token, if any, that the template puts after the assistant's reply."""
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _SAMPLE_REPLY}]
-        after = self._render(turns, is_open=False).partition(_SAMPLE_REPLY)[2]
+        after = self.render(turns, is_open=False).partition(_SAMPLE_REPLY)[2]
         added = self._backend.get_added_tokens_decoder()
         ends = [t for t in self.encode(after.strip())[:1] if t in added and added[t].special]
         self.require_embedded(ends)
         return ends
 
-    def _render(
-        self, messages: Sequence[Mapping[str, str]], is_open: bool, thinks: bool = False
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        is_open: bool,
+        thinks: bool = False,
+        tools: Sequence[Mapping[str, Any]] = (),
     ) -> str:
+        """Return a chat's text. If it `is_open`, that ends where the assistant starts to write."""
         try:
             text = self._inner.apply_chat_template(
                 [dict(message) for message in messages],
+                tools=[dict(tool) for tool in tools] or None,
                 tokenize=False,
                 add_generation_prompt=is_open,
                 enable_thinking=thinks,
@@ -112,6 +121,33 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         """Return a text's tokens, with no special ones added."""
         return list(self._backend.encode(text, add_special_tokens=False).ids)
+
+    def encode_with_offsets(self, text: str) -> list[tuple[int, tuple[int, int]]]:
+        """Return a text's tokens, each with its place in the text."""
+        encoding = self._backend.encode(text, add_special_tokens=False)
+        return list(zip(encoding.ids, encoding.offsets, strict=True))
+
+    def encode_as_text(self, text: str) -> list[int]:
+        """Return a text's tokens, among which is no control token even if the text spells one."""
+        tokens = []
+        for token in self._text_backend.encode(text, add_special_tokens=False).ids:
+            spelling = self.control_tokens.get(token)  # a vocabulary can have it as a word too
+            if spelling and spelling in text and len(spelling) > 1:
+                tokens += [each for letter in spelling for each in self.encode_as_text(letter)]
+            elif not spelling or spelling == self._inner.unk_token:
+                tokens.append(token)
+        return tokens
+
+    @cached_property
+    def control_tokens(self) -> dict[int, str]:
+        """The spelling of each added token, special or not, but for runs of white space."""
+        added = self._backend.get_added_tokens_decoder().items()
+        return {number: token.content for number, token in added if token.content.strip()}
+
+    @cached_property
+    def _text_backend(self) -> Any:
+        described = json.loads(self._backend.to_str())
+        return tokenizers.Tokenizer.from_str(json.dumps(described | {"added_tokens": []}))
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Return a completion's text, less its final stop token. Unknown ids are dropped."""

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from grail.envs.base import Environment, Grade, Problem, RowEnvironment
+from grail.envs.base import Environment, Grade, Problem, RowEnvironment, grade_text
 from grail.envs.data.columns import Columns, Fields
 from grail.envs.data.hub import Hub
 from grail.envs.data.tables import read_table
@@ -46,7 +46,7 @@ def grade_answers(env: Environment, file: Path) -> Generator[tuple[int, Grade], 
 
     def graded(answer: tuple[int, str]) -> tuple[int, Grade]:
         index, completion = answer
-        return index, env.grade(env.problem(index, "train"), completion)
+        return index, grade_text(env, env.problem(index, "train"), completion)
 
     threads = ThreadPoolExecutor(usable_cores() if env.uses_workers else 1)
     try:
@@ -74,7 +74,7 @@ def _fault_of(env: Environment, problem: Problem) -> str | None:
     if not problem.answer.strip():  # it has only tests
         return None
     try:
-        grade = env.grade(problem, marked(env.thinking_mode, problem.answer))
+        grade = grade_text(env, problem, marked(env.thinking_mode, problem.answer))
     except OutageError as error:
         return str(error)
     if grade.success:

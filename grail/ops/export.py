@@ -10,6 +10,8 @@ from pathlib import Path
 from grail.checkpoint.feed import CheckpointFeed
 from grail.checkpoint.manifest import LOSSES, Lineage, Published
 from grail.envs.base import Grade
+from grail.envs.grading import GradeByRole
+from grail.envs.play import PlayedEpisode
 from grail.envs.task import Prompt, Task
 from grail.generate.graded import GradedGroup, Rollout
 from grail.model.files import resting_file
@@ -99,6 +101,7 @@ def sealed_groups(
             for number in numbers[:groups]:
                 group, origin = submission.group(number), submission.assignment
                 chosen = range(len(group.episodes))[:slots]
+                [group] = context.task.replayed(origin, [(group, chosen)])
                 results = verifier.verify(origin, group, chosen, challenge) if verifier else []
                 grades = _grades_of(graded[number], group) if number in graded else []
                 yield SealedGroup(context.task, origin, group, results, grades)
@@ -125,7 +128,11 @@ def _without_weights(
 def _grades_of(stored: GroupGrades, group: Group) -> list[Grade]:
     if not len(stored.rewards) == len(stored.successes) == len(group.episodes):
         raise MalformedError(f"the trainer's grades do not fit group {group.number}")
-    return list(map(Grade, stored.rewards, stored.successes))
+    by_role = stored.role_rewards or (dict[str, float](),) * len(stored.rewards)
+    return [
+        GradeByRole(reward, success, rewards=roles) if roles else Grade(reward, success)
+        for reward, success, roles in zip(stored.rewards, stored.successes, by_role, strict=False)
+    ]
 
 
 def newest_sealed_windows(subnet: Subnet, count: int) -> range:
@@ -192,7 +199,12 @@ def export_rounds(
 
 def _is_sound(sealed: SealedGroup, prompt: Prompt) -> bool:
     is_accepted = all(result.verdict.outcome == Outcome.ACCEPTED for result in sealed.results)
-    return is_accepted and all(call.has_prompt(prompt.tokens) for call in sealed.group.calls)
+    return is_accepted and all(
+        not episode.mismatch
+        if isinstance(episode, PlayedEpisode)
+        else all(call.has_prompt(prompt.tokens) for call in episode.calls)
+        for episode in sealed.group.episodes
+    )
 
 
 def _rollouts(sealed: SealedGroup, prompt: Prompt) -> Iterator[Rollout]:
@@ -202,5 +214,5 @@ def _rollouts(sealed: SealedGroup, prompt: Prompt) -> Iterator[Rollout]:
         window=origin.window, hotkey=origin.hotkey, checkpoint=origin.checkpoint
     )
     for rollout, result in zip_longest(rollouts, results):
-        logprobs = raw_logprobs(result.scores).tolist() if result and result.scores else None
-        yield rollout.model_copy(update={"logprobs": logprobs})
+        scores = result.scores if result else None
+        yield rollout.with_logprobs(raw_logprobs(scores).tolist()) if scores else rollout

@@ -4,11 +4,15 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from html import escape
+from itertools import repeat
 from typing import Any
 
 import jinja2
 from markupsafe import Markup
 
+from grail.envs.play import PlayedEpisode
+from grail.generate.transcript import Turn, turns_of
+from grail.model.messages import text_of
 from grail.ops.export import SealedGroup
 from grail.ops.market import WindowMarket, used_share
 from grail.telemetry.logs import printable
@@ -26,7 +30,8 @@ _LEGEND_LINE, _LETTER = 18, 6.6
 class ShownRollout:
     """An episode as the page shows it."""
 
-    tokens: list[tuple[str, float]]  # each one's text, and its margin as a share of the limit
+    # Each call: its turn if it is an agent's, and each token's text and margin, over the limit.
+    calls: list[tuple[Turn | None, list[tuple[str, float]]]]
     verdict: str
     reward: float | None
 
@@ -45,17 +50,22 @@ class ShownGroup:
         """Spell out a group's verified episodes."""
         task, assignment = sealed.task, sealed.assignment
         limit, rollouts = task.policy.tolerances.margin_limit(task.policy.sampling), []
-        shown = zip(sealed.group.calls, sealed.results, strict=False)
-        for slot, (call, result) in enumerate(shown):
-            ids, breaches = call.completion.tolist(), result.verdict.breaches
+        for slot, result in enumerate(sealed.results):
+            episode, breaches = result.episode, result.verdict.breaches
+            grade = sealed.grades[slot] if sealed.grades else None
+            calls: list[tuple[Turn | None, list[int]]]
+            if isinstance(episode, PlayedEpisode):
+                calls = [(t, t.completion_tokens) for t in turns_of(episode, grade, task.tokenizer)]
+            else:
+                calls = [(None, episode.completions.tolist())]
             margins = result.scores.margins if result.scores else None
-            shares = [0.0] * len(ids) if margins is None else (margins / limit).tolist()
-            tokens = list(zip(task.tokenizer.pieces(ids), shares, strict=True))
+            shares = repeat(0.0) if margins is None else iter((margins / limit).tolist())
+            pieces = [(t, [(p, next(shares)) for p in task.tokenizer.pieces(c)]) for t, c in calls]
             verdict = str(breaches[0]) if breaches else "accepted"
-            reward = sealed.grades[slot].reward if sealed.grades else result.verdict.reward
-            rollouts.append(ShownRollout(tokens, verdict, reward))
-        messages = task.assigned_prompt(assignment, sealed.group.number).problem.messages
-        return cls(miner, assignment.window, messages[-1]["content"], rollouts)
+            reward = grade.reward if grade else result.verdict.reward
+            rollouts.append(ShownRollout(pieces, verdict, reward))
+        messages = task.assigned_prompt(assignment, sealed.group.number).messages
+        return cls(miner, assignment.window, text_of(messages[-1]["content"]), rollouts)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Rollouts as a file: Parquet, or JSON lines."""
 
+import json
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,19 @@ import pyarrow.parquet as pq
 from grail.generate.graded import Rollout
 from grail.runtime.files import staged
 
+_FUNCTION = pa.struct({"name": pa.string(), "arguments": pa.string()})
+_TOOL_CALLS = pa.list_(pa.struct({"id": pa.string(), "type": pa.string(), "function": _FUNCTION}))
+_TURN = {
+    "role": pa.string(),
+    "extends": pa.int32(),
+    "prompt": pa.string(),
+    "prompt_tokens": pa.list_(pa.int32()),
+    "completion": pa.string(),
+    "completion_tokens": pa.list_(pa.int32()),
+    "tool_calls": _TOOL_CALLS,
+    "logprobs": pa.list_(pa.float32()),
+    "reward": pa.float64(),
+}
 SCHEMA = pa.schema(
     {
         "window": pa.int64(),
@@ -31,6 +45,10 @@ SCHEMA = pa.schema(
         "success": pa.bool_(),
         # Not a map, which Hugging Face's `datasets` has no type for.
         "parts": pa.list_(pa.struct({"name": pa.string(), "value": pa.float64()})),
+        # Null, but for an episode that its environment has played.
+        "turns": pa.list_(pa.struct(_TURN)),
+        "ending": pa.string(),
+        "chat": pa.string(),  # JSON of `messages` with their tool calls, and of `tools`
     },
     metadata={"grail_export_format": "1"},
 )
@@ -72,10 +90,20 @@ def _parquet(path: Path) -> Iterator[Write]:
         rows.clear()
 
     def write(rollouts: Iterable[Rollout]) -> None:
-        rows.extend(dict(r) | {"parts": list(r.parts.items())} for r in rollouts)
+        rows.extend(map(_row, rollouts))
         if len(rows) >= _ROWS_AT_ONCE:
             flush()
 
     with pq.ParquetWriter(path, SCHEMA, compression="zstd") as writer:
         yield write
         flush()
+
+
+def _row(rollout: Rollout) -> dict[str, Any]:
+    row = dict(rollout) | {"parts": list(rollout.parts.items())}
+    if rollout.turns:
+        chat = json.dumps(
+            {"messages": rollout.messages, "tools": rollout.tools}, ensure_ascii=False
+        )
+        row |= {"turns": [dict(turn) for turn in rollout.turns], "chat": chat}
+    return row

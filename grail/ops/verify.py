@@ -90,12 +90,13 @@ class _SubmissionFolder:
                 continue
             results = verifier.verify(self.manifest.assignment, group, slots, challenge)
             for slot, result in enumerate(results):
-                completion = group.episodes[slot].call.completion
+                completion = group.episodes[slot].completions
                 yield EpisodeResult(entry.number, slot, findings | result.findings, completion)
 
     def _group(self, entry: GroupEntry, size: int, verifier: Verifier) -> Group:
         manifest = self.manifest
-        manifest.require_size(entry.length, verifier.model.context_length, size)
+        calls, tokens = verifier.task.policy.episode_size if verifier.task else (1, 0)
+        manifest.require_size(entry.length, calls, max(tokens, verifier.model.context_length), size)
         data = read_sealed(self._read_range, entry)
         if verifier.task:
             manifest.require_work(data, manifest.work(entry, size), verifier.task.policy)

@@ -28,15 +28,21 @@ class Claim:
     """An episode that has passed the exact checks, with all that those on the model need."""
 
     episode: Episode
-    call: Call  # the episode's, with the verifier's own prompt and seed
+    calls: tuple[Call, ...]  # those that our own replay makes, with our prompts and seeds
     assignment: Assignment
     challenge: bytes
     binding: bytes
 
+    @property
+    def call(self) -> Call:
+        """The only call of a one-turn episode."""
+        [call] = self.calls
+        return call
+
 
 @dataclass(frozen=True)
 class Proof(ABC):
-    """A way to prove and to check one-turn episodes, under a policy's rules.
+    """A way to prove and to check episodes, under a policy's rules.
 
     A node knows all of the rules. Offline, a check whose rule is None is not run.
     """

@@ -65,12 +65,13 @@ class DrawProof(Proof):
         return {"termination": breach}
 
     def check_evidence(self, claim: Claim, scores: Scores, states: Tensor) -> Findings:
-        return self.check_sampling(scores)
+        return self.check_sampling(scores, [len(call.completion) for call in claim.calls])
 
-    def check_sampling(self, scores: Scores) -> Findings:
+    def check_sampling(self, scores: Scores, lengths: Sequence[int] = ()) -> Findings:
         """Require the seeded draw, but for as many outliers as drift explains at this length.
 
         A stop that was made up or passed over is never such an outlier: it sets the length.
+        `lengths` are those of an episode's calls, if it has several.
         """
         if self.sampling is None or scores.margins is None:
             return {}
@@ -81,11 +82,12 @@ class DrawProof(Proof):
         mean_limit = self.tolerances.mean_margin_limit(self.sampling, len(margins))
         drift = self.margin_sum(scores) / len(margins) / mean_limit
         allowed = allowed_outliers(len(margins), self.outlier_rate, drift)
+        stop = self._worst_stop(scores, lengths)
         bound: float
         if len(outliers) > allowed:
             detail, value, bound = "tokens over the margin", float(len(outliers)), allowed
-        elif self._stop_exceeds(scores, 1):
-            detail, value, bound, worst = "the stop's margin", margins[-1], limit, len(margins) - 1
+        elif stop is not None and margins[stop] > limit:
+            detail, value, bound, worst = "the stop's margin", margins[stop], limit, stop
         elif passed := self._drawn_stops(scores, outliers):
             worst = passed[0]
             detail, value, bound = "passes over a stop, margin", margins[worst], limit
@@ -99,7 +101,7 @@ class DrawProof(Proof):
             value=float(value),
             limit=bound,
             position=worst,
-            conclusive=self._is_fabricated(scores, _GROSS_MARGIN),
+            conclusive=self._is_fabricated(scores, _GROSS_MARGIN, lengths),
         )
         return {"draw": breach}
 
@@ -124,20 +126,32 @@ class DrawProof(Proof):
         stops = np.isin(scores.drawn.numpy()[positions], list(self.stop_ids))
         return [int(position) for position in positions[stops]]
 
-    def _is_fabricated(self, scores: Scores, stop_limits: float) -> bool:
+    def _is_fabricated(
+        self, scores: Scores, stop_limits: float, lengths: Sequence[int] = ()
+    ) -> bool:
         """A forged stop is the one edit of a single token that saves the miner work."""
         if self.sampling is None:
             return False
         length = len(scores.logprobs)
         limit = self.tolerances.mean_margin_limit(self.sampling, length, self.fabricated_drift)
-        return self._stop_exceeds(scores, stop_limits) or self.margin_sum(scores) > limit * length
+        is_forged = self._stop_exceeds(scores, stop_limits, lengths)
+        return is_forged or self.margin_sum(scores) > limit * length
 
-    def _stop_exceeds(self, scores: Scores, limits: float) -> bool:
-        """Return whether the completion ends early, on a margin of more than this many limits."""
-        if self.sampling is None or scores.margins is None:
+    def _stop_exceeds(self, scores: Scores, limits: float, lengths: Sequence[int] = ()) -> bool:
+        """Return whether a completion ends early, on a margin of more than this many limits."""
+        stop = self._worst_stop(scores, lengths)
+        if self.sampling is None or scores.margins is None or stop is None:
             return False
-        margins, limit = scores.margins.numpy(), self.tolerances.margin_limit(self.sampling)
-        return len(margins) < self.sampling.max_tokens and bool(margins[-1] > limits * limit)
+        return bool(scores.margins[stop] > limits * self.tolerances.margin_limit(self.sampling))
+
+    def _worst_stop(self, scores: Scores, lengths: Sequence[int]) -> int | None:
+        """Return the place of the early end that has the largest margin, if a call ends early."""
+        if self.sampling is None or scores.margins is None:
+            return None
+        margins = scores.margins.numpy()
+        sizes = np.array(lengths or [len(margins)])
+        stops = (sizes.cumsum() - 1)[sizes < self.sampling.max_tokens]
+        return int(stops[margins[stops].argmax()]) if len(stops) else None
 
 
 def allowed_outliers(tokens: int, rate: float, drift: float) -> int:

@@ -1,6 +1,7 @@
 """Proof v6: the seeded draw, a sketch of the largest activations, and logprobs."""
 
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -85,7 +86,7 @@ class ProofV6(DrawProof):
             "logprobs": check_logprobs(evidence.logprobs, own, positions, limit),
         }
 
-    def check_sampling(self, scores: Scores) -> Findings:
+    def check_sampling(self, scores: Scores, lengths: Sequence[int] = ()) -> Findings:
         """Require every token to be the seeded draw, up to the margin that drift explains."""
         if self.sampling is None or scores.margins is None:
             return {}

@@ -15,6 +15,7 @@ Noise = Literal["sglang", "vllm"]
 ProofVersion = Literal["v5", "v6"]
 
 ASSISTANT = "assistant"
+MAX_ROLES = 16
 
 
 class PromptDigest(NamedTuple):
@@ -40,15 +41,20 @@ class Call:
     # For training, from our own scoring pass at the sampling temperature. Never a miner's.
     logprobs: Floats | None = None
     prompt_digest: PromptDigest | None = None  # if only this was stored, and `prompt` is empty
+    role_index: int = 0  # among its environment's roles. A submission has this, and not the name
+
+    @property
+    def digest(self) -> PromptDigest:
+        return self.prompt_digest or PromptDigest.of(self.prompt)
 
     @property
     def prompt_length(self) -> int:
         return self.prompt_digest.length if self.prompt_digest else len(self.prompt)
 
     def has_prompt(self, prompt: Tokens) -> bool:
-        """Return whether this is a call of the assistant with that prompt."""
+        """Return whether this is a call of the first role with that prompt."""
         if self.prompt_digest:
-            return self.role == ASSISTANT and self.prompt_digest == PromptDigest.of(prompt)
+            return not self.role_index and self.prompt_digest == PromptDigest.of(prompt)
         return np.array_equal(self.prompt, prompt)
 
     def with_prompt(self, prompt: Tokens) -> "Call":
@@ -83,6 +89,11 @@ class Episode:
     def sampled_tokens(self) -> int:
         return sum(len(call.completion) for call in self.calls)
 
+    @property
+    def completions(self) -> Tokens:
+        """Its sampled tokens, call after call."""
+        return np.concatenate([call.completion for call in self.calls])
+
 
 @dataclass(frozen=True, eq=False)
 class Group:
@@ -102,6 +113,14 @@ class Group:
         if len(rewards) < len(self.episodes):
             raise ValueError(f"group {self.number} has not been graded")
         return rewards
+
+    @property
+    def rewards_by_role(self) -> dict[str, list[float]]:
+        """The rewards of a group in training, each of whose episodes is of one role."""
+        by_role: dict[str, list[float]] = {}
+        for episode, reward in zip(self.episodes, self.rewards, strict=True):
+            by_role.setdefault(episode.calls[0].role, []).append(reward)
+        return by_role
 
 
 def evidence_of(episode: Episode) -> Evidence:

@@ -118,6 +118,20 @@ class Market(Record):
     fixed_demand: bool = False  # else the trainer moves it. No other node acts on this
 
 
+MaxCalls = Annotated[int, Field(ge=1, le=1024)]
+TokenCount = Annotated[int, Field(ge=1, le=2**20)]
+ToolSeconds = Annotated[float, Field(ge=0.1, le=3600)]
+
+
+class EpisodeLimits(Record):
+    """The bounds of an episode that an environment plays itself."""
+
+    max_calls: MaxCalls
+    max_tokens: TokenCount  # sampled, in all of its calls
+    max_observation: TokenCount  # of one message that follows a reply
+    tool_seconds: ToolSeconds  # in all, while no call is under way
+
+
 MAX_ENVS = 16
 MAX_WEIGHT = 1000
 MAX_PROMPT_CHARS = 20_000  # of a system prompt, and of a chat template
@@ -202,6 +216,7 @@ class Policy(_Extended):
     system_prompt: str = Field("", max_length=MAX_PROMPT_CHARS)
     chat_template: str = Field("", max_length=MAX_PROMPT_CHARS)  # in place of the tokenizer's
     market: Market | None = None
+    episode: EpisodeLimits | None = None  # if an environment defines `play`
 
     @property
     def format(self) -> Literal[1, 2]:
@@ -213,6 +228,13 @@ class Policy(_Extended):
         if self.market is None:
             raise ProtocolViolationError(f"a policy of revision {self.revision} has no market")
         return self.market
+
+    @property
+    def episode_size(self) -> tuple[int, int]:
+        """The most calls, and the most sampled tokens, that a submission may hold in a slot."""
+        if self.episode is None:
+            return 1, self.context_length
+        return self.episode.max_calls, max(self.episode.max_tokens, self.context_length)
 
     def env_for(self, seed: int) -> EnvSpec:
         """Pick a problem's environment. Each gets its weight's share of the seeds."""
@@ -252,6 +274,13 @@ class Policy(_Extended):
             raise ValueError(
                 "proof v6 has no top-k, top-p or repetition penalty, which only v5 allows: "
                 "choose that proof, or use top_k 0, top_p 1 and repetition_penalty 1"
+            )
+        if self.episode and not self.market:
+            raise ValueError("under revision 1 an episode is one call")
+        if self.episode and self.episode.max_tokens < self.sampling.max_tokens:
+            raise ValueError(
+                f"an episode's {self.episode.max_tokens} tokens leave no room for one call of "
+                f"max_tokens {self.sampling.max_tokens}: raise GRAIL_EPISODE_MAX_TOKENS"
             )
         if self.sampling.max_tokens >= self.context_length:
             raise ValueError(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from grail.protocol.episode import Noise
+from grail.protocol.episode import Noise, PromptDigest
 from grail.protocol.hashing import tagged_hash, tagged_int
 
 # drand quicknet.
@@ -29,6 +29,11 @@ def window_randomness(block_hash: bytes, beacon: bytes) -> bytes:
 def challenge_randomness(block_hash: bytes, beacon: bytes) -> bytes:
     """Return the randomness that picks an audit's sample."""
     return tagged_hash("challenge", block_hash, beacon)
+
+
+def call_seed(episode_seed: int, role: str, prompt: PromptDigest, repeats: int) -> int:
+    """Return the seed of an agent's call, after `repeats` of its role with the same prompt."""
+    return tagged_int("call", episode_seed, role, prompt.hash, repeats)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean, pstdev
 
+from grail.protocol.episode import Group
 from grail.rl.buffer import BufferedGroup
 from grail.rl.config import Estimator
 
@@ -40,27 +41,37 @@ def is_useful(estimator: Estimator | None, rewards: Sequence[float]) -> bool:
     return len(set(rewards)) > 1 if estimator in WITHIN_GROUP else bool(rewards)
 
 
+def is_useful_by_role(estimator: Estimator | None, group: Group) -> bool:
+    """Return whether the rewards of any one of a group's roles are worth training on."""
+    return any(is_useful(estimator, rewards) for rewards in group.rewards_by_role.values())
+
+
 def rewards_differ(estimator: Estimator, groups: Iterable[BufferedGroup]) -> bool:
     """Return whether two rewards that share a baseline differ, as learning needs."""
     if estimator in WITHIN_GROUP:
-        return any(is_useful(estimator, entry.group.rewards) for entry in groups)
+        return any(is_useful_by_role(estimator, entry.group) for entry in groups)
     return any(len(set(rewards)) > 1 for rewards in _by_baseline(groups).values())
 
 
 def estimate(
     estimator: Estimator, groups: Sequence[BufferedGroup], baselines: dict[str, float]
 ) -> list[list[float]]:
-    """Return each episode's advantage, by group.
+    """Return each episode's advantage, by group. Only those of one role are compared.
 
     `rae` (arXiv:2506.24119) reads `baselines` for all the groups, and then updates them.
     """
     if estimator in WITHIN_GROUP:
-        return [WITHIN_GROUP[estimator](entry.group.rewards) for entry in groups]
+        return [_within_roles(estimator, entry.group) for entry in groups]
     advantages = [[r - baselines.get(key, 0) for key, r in _keyed(entry)] for entry in groups]
     for key, rewards in _by_baseline(groups).items():
         old = baselines.get(key, 0)
         baselines[key] = _BASELINE_DECAY * old + (1 - _BASELINE_DECAY) * fmean(rewards)
     return advantages
+
+
+def _within_roles(estimator: Estimator, group: Group) -> list[float]:
+    own = {role: iter(WITHIN_GROUP[estimator](r)) for role, r in group.rewards_by_role.items()}
+    return [next(own[episode.calls[0].role]) for episode in group.episodes]
 
 
 def _keyed(entry: BufferedGroup) -> Iterable[tuple[str, float]]:

@@ -13,22 +13,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
 from pydantic import BaseModel, Field, ValidationError, field_serializer, field_validator
 
-from grail.protocol.episode import ASSISTANT, Call, Episode, Group
 from grail.protocol.errors import ConfigError
 from grail.protocol.schema import Record, describe
-from grail.rl.buffer import BufferedGroup, ReplayBuffer, sampling_logprobs
+from grail.rl.buffer import ReplayBuffer
 from grail.rl.config import Strategy
+from grail.rl.stored_buffer import ROLES, STORED_ROLES, StoredBuffer, is_one_turn
 from grail.runtime.checksums import checksums, damaged_files
 
 _PROGRESS_FILE = "progress.json"
 _CHECKSUMS_FILE = "checksums.json"
 _MARK_FILE = "has-checksums"  # empty. Without it, losing them would pass for the first release
 _SAVE = re.compile(r"save-([0-9]{8})")
-_STORED_ROLES = {ASSISTANT: "solver"}
-_ROLES = {stored: role for role, stored in _STORED_ROLES.items()}
 
 log = logging.getLogger(__name__)
 
@@ -50,36 +47,10 @@ class _Ranks(BaseModel):
     ranks: int = Field(ge=1)
 
 
-class _StoredGroup(Record):
-    """Format 1 holds one-turn episodes that share their prompt and role."""
-
-    window: int
-    hotkey: str
-    number: int
-    sampled_at: int
-    env: str
-    role: str = "solver"
-    temperature: float
-    max_tokens: int
-    prompt: list[int]
-    completions: list[list[int]]
-    rewards: list[float]
-    sampling_logprobs: list[list[float]]
-
-
-class _StoredEntry(BaseModel):
-    group: _StoredGroup
-    uses: int = 0
-
-
-class _StoredBuffer(BaseModel):
-    entries: list[_StoredEntry] = []
-
-
 class Progress(BaseModel):
     """All of a run's state that is not a tensor."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1  # it is written as 2 only if the buffer holds an agent's group
     run_id: str
     strategy: Strategy
     ranks: int  # under DiLoCo, its replicas
@@ -94,20 +65,24 @@ class Progress(BaseModel):
     @field_validator("baselines")
     @classmethod
     def _decode_baselines(cls, stored: dict[str, float]) -> dict[str, float]:
-        return _with_roles(stored, _ROLES)
+        return _with_roles(stored, ROLES)
 
     @field_serializer("baselines")
     def _encode_baselines(self, baselines: dict[str, float]) -> dict[str, float]:
-        return _with_roles(baselines, _STORED_ROLES)
+        return _with_roles(baselines, STORED_ROLES)
 
     @field_validator("buffer", mode="plain")
     @classmethod
     def _decode_buffer(cls, stored: object) -> ReplayBuffer:
-        return ReplayBuffer([_decode(e) for e in _StoredBuffer.model_validate(stored).entries])
+        return StoredBuffer.model_validate(stored).decoded()
 
     @field_serializer("buffer")
-    def _encode_buffer(self, buffer: ReplayBuffer) -> _StoredBuffer:
-        return _StoredBuffer(entries=[_encode(entry) for entry in buffer.entries])
+    def _encode_buffer(self, buffer: ReplayBuffer) -> StoredBuffer:
+        return StoredBuffer.of(buffer)
+
+    @field_serializer("format")
+    def _needed_format(self, _: int) -> int:
+        return 1 if all(map(is_one_turn, self.buffer.entries)) else 2
 
 
 def newest_save(root: Path) -> tuple[Path, Progress] | None:
@@ -186,50 +161,6 @@ def _read(folder: Path) -> Progress:
                 "or move it away to go without"
             ) from None
         raise DamagedSaveError(describe(error)) from None
-
-
-def _encode(entry: BufferedGroup) -> _StoredEntry:
-    calls = entry.group.calls
-    prompt, role = calls[0].prompt, calls[0].role
-    if len(calls) > len(entry.group.episodes) or not all(
-        call.role == role and np.array_equal(call.prompt, prompt) for call in calls
-    ):
-        raise ValueError("format 1 holds only one-turn episodes that share a prompt")
-    group = _StoredGroup(
-        window=entry.window,
-        hotkey=entry.hotkey,
-        number=entry.group.number,
-        sampled_at=entry.step,
-        env=entry.env,
-        role=_STORED_ROLES.get(role, role),
-        temperature=entry.temperature,
-        max_tokens=entry.max_tokens,
-        prompt=prompt.tolist(),
-        completions=[call.completion.tolist() for call in calls],
-        rewards=entry.group.rewards,
-        sampling_logprobs=[sampling_logprobs(call).tolist() for call in calls],
-    )
-    return _StoredEntry(group=group, uses=entry.uses)
-
-
-def _decode(entry: _StoredEntry) -> BufferedGroup:
-    stored, episodes = entry.group, []
-    prompt, role = np.array(stored.prompt, np.int32), _ROLES.get(stored.role, stored.role)
-    for tokens, logprobs, reward in zip(
-        stored.completions, stored.sampling_logprobs, stored.rewards, strict=True
-    ):
-        call = Call(prompt, np.array(tokens, np.int32), None, role, np.array(logprobs, np.float32))
-        episodes.append(Episode((call,), reward))
-    return BufferedGroup(
-        Group(stored.number, tuple(episodes)),
-        window=stored.window,
-        hotkey=stored.hotkey,
-        step=stored.sampled_at,
-        env=stored.env,
-        temperature=stored.temperature,
-        max_tokens=stored.max_tokens,
-        uses=entry.uses,
-    )
 
 
 def _with_roles(baselines: dict[str, float], names: dict[str, str]) -> dict[str, float]:

@@ -64,13 +64,13 @@ class Manifest(Document):
 
     @staticmethod
     @abstractmethod
-    def max_group_bytes(context_length: int, group_size: int) -> int:
-        """Return a size above any honest group's."""
+    def max_group_bytes(tokens: int, group_size: int, calls: int = 1) -> int:
+        """Return a size above any honest group's, whose slots have at most these of each."""
 
     @classmethod
-    def require_size(cls, length: int, context_length: int, group_size: int) -> None:
+    def require_size(cls, length: int, calls: int, tokens: int, group_size: int) -> None:
         """Raise `MalformedError` for a group that is too large to be read."""
-        if length > (limit := cls.max_group_bytes(context_length, group_size)):
+        if length > (limit := cls.max_group_bytes(tokens, group_size, calls)):
             raise MalformedError(f"the group has {length:,} bytes, over {limit:,}")
 
     @staticmethod

@@ -43,9 +43,9 @@ class ProvedManifest(Manifest):
         return place
 
     @staticmethod
-    def max_group_bytes(context_length: int, group_size: int) -> int:
+    def max_group_bytes(tokens: int, group_size: int, calls: int = 1) -> int:
         """Return a size above any honest group's: 16 bytes a token, and 256 an episode."""
-        return _MAX_HEADER_BYTES + group_size * (16 * context_length + 256)
+        return _MAX_HEADER_BYTES + group_size * (16 * tokens + 256)
 
     @staticmethod
     def encode_group(group: Group) -> bytes:

@@ -129,8 +129,8 @@ class Submission:
 
     def require_size(self, number: int) -> None:
         """Raise `MalformedError` if a group is listed as larger than any honest one."""
-        size, context_length = self.context.constants.group_size, self.context.policy.context_length
-        self._format.require_size(int(self.places["length"][number]), context_length, size)
+        length, size = int(self.places["length"][number]), self.context.constants.group_size
+        self._format.require_size(length, *self.context.policy.episode_size, size)
 
     def require_work(self, number: int, data: bytes) -> None:
         """Raise `MalformedError` unless a group's sealed bytes are the work that is listed."""

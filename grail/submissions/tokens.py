@@ -8,13 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import FailFast, Field
 
-from grail.protocol.episode import ASSISTANT, Call, Episode, Group, PromptDigest, Tokens
+from grail.protocol.episode import MAX_ROLES, Call, Episode, Group, PromptDigest, Tokens
 from grail.protocol.errors import MalformedError
 from grail.protocol.policy import Policy
 from grail.protocol.revision.two import total_work
 from grail.submissions.manifest import GroupEntry, Manifest
 
-ROLES = (ASSISTANT,)
 _HEADER = struct.Struct("<BH")  # bits a token, slots
 _CALL = struct.Struct("<BI16sI")  # role, prompt length, prompt hash, sampled tokens
 _MAX_BITS = 24
@@ -47,25 +46,24 @@ class TokenManifest(Manifest):
         return WorkEntry(**dict(place), work=work)
 
     @staticmethod
-    def max_group_bytes(context_length: int, group_size: int) -> int:
-        return _HEADER.size + group_size * (2 + _CALL.size + context_length * _MAX_BITS // 8)
+    def max_group_bytes(tokens: int, group_size: int, calls: int = 1) -> int:
+        return _HEADER.size + group_size * (2 + calls * _CALL.size + tokens * _MAX_BITS // 8)
 
     @staticmethod
     def require_work(data: bytes, work: int, policy: Policy) -> None:
         """It unpacks nothing: tokens of one bit would take hundreds of times their bytes."""
         market = policy.require_market()
         lengths = call_lengths(data, market.group_size)
-        if sum(tokens for _, tokens in lengths) > market.group_size * policy.context_length:
+        if sum(tokens for _, tokens in lengths) > market.group_size * policy.episode_size[1]:
             raise MalformedError("the group has more tokens than its slots' contexts hold")
         if (found := total_work(lengths, market.cost_length)) != work:
             raise MalformedError(f"its work is {found:,}, and {work:,} was sealed")
 
     @staticmethod
     def encode_group(group: Group) -> bytes:
-        calls = b""
-        for call in group.calls:
-            prompt = call.prompt_digest or PromptDigest.of(call.prompt)
-            calls += _CALL.pack(ROLES.index(call.role), *prompt, len(call.completion))
+        calls = b"".join(
+            _CALL.pack(call.role_index, *call.digest, len(call.completion)) for call in group.calls
+        )
         tokens = np.concatenate([call.completion for call in group.calls]).astype("<u4")
         bits = max(1, int(tokens.max()).bit_length())
         unpacked = np.unpackbits(tokens.view(np.uint8).reshape(-1, 4), 1, bits, "little")
@@ -79,7 +77,7 @@ class TokenManifest(Manifest):
         ends = list(accumulate(call[-1] for call in calls))
         tokens = _unpack(data[start:], data[0], ends[-1])
         decoded = (
-            Call(_NO_TOKENS, sampled, role=ROLES[role], prompt_digest=PromptDigest(length, digest))
+            Call(_NO_TOKENS, sampled, prompt_digest=PromptDigest(length, digest), role_index=role)
             for (role, length, digest, _), sampled in zip(
                 calls, np.split(tokens, ends[:-1]), strict=True
             )
@@ -113,8 +111,8 @@ def _read_sections(data: bytes, group_size: int) -> tuple[tuple[int, ...], _Call
     for name, lengths in (("prompt", prompts), ("tokens", tokens)):
         if not 1 <= min(lengths) <= max(lengths) <= _MAX_LENGTH:
             raise MalformedError(f"a call's length of {name} is not from 1 to {_MAX_LENGTH:,}")
-    if max(roles) >= len(ROLES):
-        raise MalformedError("a call has a role that the task does not")
+    if max(roles) >= MAX_ROLES:
+        raise MalformedError(f"a call has a role beyond the {MAX_ROLES} that a task can have")
     if len(data) - end != -(-sum(tokens) * bits // 8):
         raise MalformedError("the group does not have the stated number of tokens")
     return counts, calls, end

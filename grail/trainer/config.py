@@ -16,13 +16,17 @@ from grail.protocol.policy import (
     AuditTokens,
     Burn,
     CostLength,
+    EpisodeLimits,
     GroupSize,
     Margin,
+    MaxCalls,
     MeanMargin,
     OutlierRate,
     ProofName,
     SketchError,
     ThinkingMode,
+    TokenCount,
+    ToolSeconds,
 )
 from grail.runtime.files import expand_home
 
@@ -127,12 +131,29 @@ class PolicyConfig(Config):
     gen_top_p: float = setting(1, "Must be 1 under proof v6", gt=0, le=1)
     gen_top_k: int = setting(0, "Must be 0 under proof v6", ge=0, le=1000)
     gen_repetition_penalty: float = setting(1, "Must be 1 under proof v6", ge=1, le=2)
+    episode_max_calls: MaxCalls = setting(16, "The calls of an [agent's](agents.md#bounds) episode")
+    episode_max_tokens: TokenCount | None = setting(
+        None, "Its sampled tokens. By default, the context length"
+    )
+    episode_max_observation: TokenCount = setting(
+        4096, "The tokens of one tool result, or of another message that follows a reply"
+    )
+    episode_tool_seconds: ToolSeconds = setting(120, "Its time while no call is under way")
     trainer_max_length: int = setting(
         12288,
         "The context length, or the model's if that is shorter. Unset, it grows with completions",
         ge=2,
         le=2**20,
     )
+
+    def episode_limits(self, context_length: int) -> EpisodeLimits:
+        """Return the bounds of an agent's episode."""
+        return EpisodeLimits(
+            max_calls=self.episode_max_calls,
+            max_tokens=self.episode_max_tokens or context_length,
+            max_observation=self.episode_max_observation,
+            tool_seconds=self.episode_tool_seconds,
+        )
 
     @property
     def style(self) -> ThinkingMode:

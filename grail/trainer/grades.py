@@ -2,7 +2,7 @@
 
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import FailFast
+from pydantic import FailFast, Field
 
 from grail.network.signed import Document
 from grail.network.store import Bucket
@@ -20,6 +20,7 @@ class GroupGrades(Record):
     work: Count
     rewards: tuple[float, ...]
     successes: tuple[bool, ...]
+    role_rewards: tuple[dict[str, float], ...] = Field((), exclude_if=lambda rewards: not rewards)
     trained: bool  # it joined its window's batch, with every slot verified. Otherwise one was
 
 

@@ -8,22 +8,22 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import replace
 
 from grail.envs.base import Grade
-from grail.envs.task import Prompt
+from grail.envs.task import Prompt, Task
 from grail.generate.diagnosis import EXAMINED_GROUPS
 from grail.generate.graded import GradedGroup
 from grail.network.subnet import Subnet
-from grail.protocol.episode import Episode, Group
+from grail.protocol.episode import Group
 from grail.protocol.errors import MalformedError, OutageError
 from grail.protocol.hashing import shuffled, tagged_hash, tagged_int
 from grail.protocol.revision import Tally
 from grail.protocol.verdict import Outcome, Verdict
-from grail.rl.advantages import is_useful
+from grail.rl.advantages import is_useful, is_useful_by_role
 from grail.rl.buffer import BufferedGroup
 from grail.rl.config import Estimator
 from grail.submissions.reader import BrokenSealError, Submission
@@ -181,7 +181,10 @@ class Intake:
             opened = Submission.open(store, miner.hotkey, miner.record, context, copy)
             order = tagged_hash("train-groups", self._seed, miner.hotkey)
             miner.numbers, miner.submission = list(shuffled(opened.credited_groups, order)), opened
-        return miner.submission, miner.submission.group(miner.numbers[miner.turns])
+        submission = miner.submission
+        group = submission.group(miner.numbers[miner.turns])
+        slots = range(len(group.episodes))  # whose tools run here, and hold up no other miner
+        return submission, self.context.task.replayed(submission.assignment, [(group, slots)])[0]
 
     def _may_go_on(self, miner: Miner, share: float) -> bool:
         """Return whether a miner has groups and budget left."""
@@ -249,7 +252,7 @@ class Intake:
             if is_checked := is_doubted or is_surplus:
                 check_first(keep=True)
             graded = self._grade(miner, prompt, sealed)
-            is_wanted = not is_surplus and is_useful(self._estimator, graded.rewards)
+            is_wanted = not is_surplus and is_useful_by_role(self._estimator, graded.for_training())
             if not (is_wanted or is_checked):
                 check_first(keep=True)
         if not is_wanted:
@@ -262,9 +265,9 @@ class Intake:
         self._judge(miner, verdicts, keep=True)
         if any(verdict.outcome == Outcome.UNDECIDED for verdict in verdicts):
             raise OutageError("our grader failed")
-        rewards = graded.rewards if graded else [result.verdict.reward for result in results]
-        group = _with_own_scores(sealed, prompt, results, rewards)
-        if not is_useful(self._estimator, group.rewards):
+        grades = graded.grades if graded else [result.grade for result in results]
+        group = _with_own_scores(context.task, prompt, number, zip(results, grades, strict=True))
+        if not is_useful_by_role(self._estimator, group):
             # It is spoiled, or such claims would have us verify every group.
             raise MalformedError("its true rewards are all equal")
         self.verifying_seconds += time.monotonic() - started
@@ -320,14 +323,13 @@ class Intake:
 
 
 def _with_own_scores(
-    sealed: Group, prompt: Prompt, results: Sequence[Verification], rewards: Sequence[float | None]
+    task: Task, prompt: Prompt, number: int, graded: Iterable[tuple[Verification, Grade | None]]
 ) -> Group:
-    """Return the accepted episodes, with our own prompt, rewards and logprobs."""
-    episodes = []
-    for episode, result, reward in zip(sealed.episodes, results, rewards, strict=True):
-        if result.verdict.outcome == Outcome.ACCEPTED and result.scores:
-            call = episode.call.with_prompt(prompt.tokens)
-            episodes.append(
-                Episode((replace(call, logprobs=result.scores.logprobs.numpy()),), reward)
-            )
-    return Group(sealed.number, tuple(episodes))
+    """Return the accepted episodes, with our own prompts, rewards and logprobs."""
+    episodes, grades, logprobs = [], [], []
+    for result, grade in graded:
+        if result.verdict.outcome == Outcome.ACCEPTED and result.scores and grade:
+            episodes.append(result.episode)
+            grades.append(grade)
+            logprobs.append(result.scores.logprobs.numpy())
+    return GradedGroup(task, prompt, Group(number, tuple(episodes)), grades).for_training(logprobs)

@@ -6,10 +6,10 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, closing
-from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
+import numpy as np
 import torch
 
 from grail.envs.task import Task
@@ -26,11 +26,12 @@ from grail.model.files import resolve_model
 from grail.model.language_model import LanguageModel
 from grail.model.scoring import Scores, score_calls
 from grail.proof.base import raw_logprobs
+from grail.protocol.episode import Floats
 from grail.protocol.errors import ConfigError
 from grail.protocol.hashing import tagged_hash
 from grail.protocol.revision import revision_for
 from grail.protocol.seeds import Assignment
-from grail.rl.advantages import is_useful, rewards_differ
+from grail.rl.advantages import is_useful_by_role, rewards_differ
 from grail.rl.buffer import BufferedGroup
 from grail.rl.config import TrainConfig
 from grail.rl.limits import Limits, Stop
@@ -108,17 +109,9 @@ def to_buffer(
 ) -> BufferedGroup:
     """Add the rewards, and any logprobs from our scoring pass. They never come from an engine."""
     sampling = graded.task.policy.sampling
-    own = (each.logprobs.numpy() for each in scores or ())
-    episodes = tuple(
-        replace(
-            episode,
-            calls=tuple(replace(c, logprobs=next(own, None)) for c in episode.calls),
-            reward=grade.reward,
-        )
-        for episode, grade in zip(graded.group.episodes, graded.grades, strict=True)
-    )
+    logprobs = _by_slot(graded, [each.logprobs.numpy() for each in scores]) if scores else None
     return BufferedGroup(
-        replace(graded.group, episodes=episodes),
+        graded.for_training(logprobs),
         window=window,
         hotkey=_HOTKEY,
         step=step,
@@ -126,6 +119,12 @@ def to_buffer(
         temperature=sampling.temperature,
         max_tokens=sampling.max_tokens,
     )
+
+
+def _by_slot(graded: GradedGroup, by_call: Sequence[Floats]) -> list[Floats]:
+    """Join the values of each episode's calls."""
+    values = iter(by_call)
+    return [np.concatenate([next(values) for _ in e.calls]) for e in graded.group.episodes]
 
 
 class OfflineLoop:
@@ -290,16 +289,16 @@ class OfflineLoop:
         skips_scoring = not (self._scores_rounds or trainer.progress.buffer.entries)
         for graded in groups:
             rollouts = graded.rollouts(window=number)
-            has_use = is_useful(trainer.config.needed_estimator, graded.rewards)
+            has_use = is_useful_by_role(trainer.config.needed_estimator, graded.for_training())
             if has_use and skips_scoring:
                 useful.append(to_buffer(graded, None, number, trainer.synced_step))
             elif has_use:
                 self._sampler.load(self._snapshot)
                 scores = score_calls(self._sampler, graded.group.calls, self._task.policy.sampling)
                 useful.append(to_buffer(graded, scores, number, trainer.synced_step))
+                raw = _by_slot(graded, [*map(raw_logprobs, scores)])
                 rollouts = [
-                    rollout.model_copy(update={"logprobs": raw_logprobs(own).tolist()})
-                    for rollout, own in zip(rollouts, scores, strict=True)
+                    r.with_logprobs(own.tolist()) for r, own in zip(rollouts, raw, strict=True)
                 ]
             kept += rollouts
         Rounds(self._folder).keep(Round(number=number, rollouts=kept))

@@ -21,7 +21,11 @@ def settings_of(policy: Policy) -> dict[str, object]:
     market = policy.market.model_dump() if policy.market else {}
     if market and not market.pop("fixed_demand"):
         market["demand"] = 0
+    limits = policy.episode.model_dump() if policy.episode else {}
+    if limits.get("max_tokens") == policy.context_length:
+        limits["max_tokens"] = None
     return {
+        **{f"episode_{name}": value for name, value in limits.items()},
         "revision": policy.revision,
         **{name.replace("outlier", "tolerance_outlier"): v for name, v in market.items()},
         "env_id": ",".join(map(_entry, policy.envs)),
@@ -125,7 +129,7 @@ def differences(old: Mapping[str, object], new: Mapping[str, object]) -> Iterato
 
 def _fields(policy: Policy) -> dict[str, object]:
     """Flatten a policy. A field that has a setting goes by that name."""
-    by_settings = {"envs", "sampling", "tolerances", "context_length", "market"}
+    by_settings = {"envs", "sampling", "tolerances", "context_length", "market", "episode"}
     fields = settings_of(policy) | policy.model_dump(exclude=by_settings)
     for spec in policy.envs:
         rest = spec.model_dump(exclude={"id", "variant", "weight", "label"})

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from statistics import fmean
 from typing import NamedTuple
 
+from grail.envs.grading import GradeByRole
 from grail.envs.task import Prompt
 from grail.generate.graded import GradedGroup
 from grail.protocol.policy import Policy
@@ -22,7 +23,8 @@ class Result(NamedTuple):
 
     @property
     def is_flat(self) -> bool:
-        return len(set(self.stored.rewards)) == 1
+        by_role = {pair for rewards in self.stored.role_rewards for pair in rewards.items()}
+        return len(set(self.stored.rewards)) == 1 and len(by_role) == len(dict(by_role))
 
 
 class Results:
@@ -39,12 +41,16 @@ class Results:
     def add(self, hotkey: str, graded: GradedGroup, trained: bool) -> None:
         """Record a group that has passed its checks."""
         context, group = self.context, graded.group
+        by_role = tuple(
+            dict(g.rewards) if isinstance(g, GradeByRole) else {} for g in graded.grades
+        )
         stored = GroupGrades(
             number=group.number,
             env=graded.prompt.env,
             work=context.revision.group_work(group, context.policy),
             rewards=tuple(float(grade.reward) for grade in graded.grades),
             successes=tuple(bool(grade.success) for grade in graded.grades),
+            role_rewards=by_role if any(by_role) else (),
             trained=trained,
         )
         self._results[hotkey, group.number] = Result(hotkey, context.policy, graded.prompt, stored)

@@ -4,6 +4,7 @@ import logging
 from typing import TypeVar
 
 from grail.config import variable_name
+from grail.envs.base import defines_play
 from grail.envs.mix import parse_choices
 from grail.protocol.constants import MAINNET
 from grail.protocol.errors import ConfigError
@@ -57,6 +58,8 @@ def _need(config: PolicyConfig, published_env: str | None) -> str | None:
     needs = _departing(config, MARKET_SETTINGS)
     if config.gen_max_tokens > MAINNET.token_cap:
         needs.append(f"GRAIL_GEN_MAX_TOKENS over {MAINNET.token_cap}")
+    kinds = [choice.kind for choice in parse_choices(config.env_id)]
+    needs += [f"the play of {kind.id}" for kind in kinds if defines_play(kind)]
     kinds = [choice.kind for choice in parse_choices(published_env)] if published_env else []
     needs += [f"the private grader of {kind.id}" for kind in kinds if kind.trainer_only]
     return next(iter(needs), None)

@@ -12,9 +12,10 @@ from pydantic import ValidationError
 
 from grail.checkpoint.feed import CheckpointFeed
 from grail.checkpoint.weights import Weights
-from grail.envs.base import Environment
+from grail.envs.base import Environment, defines_play
 from grail.envs.mix import Mix, read_mix
 from grail.envs.own_grader import OwnGrader, require_taker
+from grail.envs.registry import kind_of
 from grail.envs.task import Task
 from grail.generate.engine import Engine
 from grail.generate.evaluate import CutShortError, evaluate
@@ -161,6 +162,8 @@ class Run:
     def _open(self, folder: Path, config: RunConfig, mix: Mix) -> Task:
         model, longest = read_json(folder / CONFIG_FILE), config.trainer_max_length
         context = model.get("max_position_embeddings")
+        context = min(longest, context) if isinstance(context, int) else longest
+        has_agents = any(defines_play(kind_of(spec)) for spec in mix.specs)
         try:
             policy = Policy(
                 run_id=self.id,
@@ -175,7 +178,8 @@ class Run:
                     top_k=config.gen_top_k,
                     repetition_penalty=config.gen_repetition_penalty,
                 ),
-                context_length=min(longest, context) if isinstance(context, int) else longest,
+                context_length=context,
+                episode=config.episode_limits(context) if has_agents else None,
                 thinking_mode=config.thinking_mode,
                 tolerances=Tolerances(
                     margin=config.tolerance_margin,

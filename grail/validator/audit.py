@@ -77,7 +77,8 @@ class Audit:
             else:
                 self._verified = {h: r for h, r in self._verified.items() if h not in short}
         copies = find_copies(f for result in self._verified.values() for f in result.fingerprints)
-        return [self._miner_audit(hotkey, copies) for hotkey in order]
+        working_envs = {env for result in self._verified.values() for env in result.working_envs}
+        return [self._miner_audit(hotkey, copies, working_envs) for hotkey in order]
 
     def _audit(self, order: Sequence[str]) -> None:
         chain, window, deliveries = self.subnet.chain, self.context.window, self._deliveries
@@ -156,7 +157,9 @@ class Audit:
             return False
         return True
 
-    def _miner_audit(self, hotkey: str, copies: Mapping[SlotKey, Breach]) -> MinerAudit:
+    def _miner_audit(
+        self, hotkey: str, copies: Mapping[SlotKey, Breach], working_envs: Collection[str]
+    ) -> MinerAudit:
         if hotkey in self._void:
             void = Breach(check="seal", detail=self._void[hotkey][:400])
             return MinerAudit(hotkey=hotkey, credit=0.0, void=void)
@@ -168,7 +171,7 @@ class Audit:
             Verdict.rejected(v.group, v.slot, breach)
             if (breach := copies.get((hotkey, v.group, v.slot)))
             else v
-            for v in result.verdicts
+            for v in result.without_outages(working_envs)
         )
         work, shortfall = self._deliveries.result(hotkey)
         paid = work if context.revision.pays_for_delivery else result.work

@@ -2,11 +2,13 @@
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+from grail.envs.play import PlayedEpisode
+from grail.model.batch import PackedBatch
 from grail.proof.base import Claim
-from grail.protocol.episode import Group
+from grail.protocol.episode import Episode, Group
 from grail.protocol.errors import MalformedError, OutageError
 from grail.protocol.verdict import Breach, Outcome, Verdict
 from grail.submissions.reader import BrokenSealError, Submission
@@ -29,6 +31,23 @@ class SampleResult:
     work: int  # as sealed
     verdicts: list[Verdict]
     fingerprints: list[Fingerprint]  # if the proof rejects copies
+    # Of environments that play their own episodes:
+    working_envs: set[str] = field(default_factory=set)  # of which one replayed to its end
+    broken_off: dict[tuple[int, int], str] = field(default_factory=dict)  # by group and slot
+
+    def without_outages(self, working_envs: Collection[str]) -> list[Verdict]:
+        """Return the verdicts, with replays undecided that broke off in no working environment.
+
+        That all of an audit's replays fail is our fault. That some do may be a miner's doing.
+        """
+        return [
+            Verdict(group=v.group, slot=v.slot, outcome=Outcome.UNDECIDED)
+            if len(v.breaches) == 1
+            and (env := self.broken_off.get((v.group, v.slot)))
+            and env not in working_envs
+            else v
+            for v in self.verdicts
+        ]
 
 
 @dataclass(frozen=True)
@@ -58,6 +77,8 @@ class Sample:
     # Encoded, since a hostile group can be far larger once it is decoded.
     _groups: dict[int, bytes | Breach] = field(default_factory=dict, init=False)
     _upload_times: dict[int, float] = field(default_factory=dict, init=False)
+    # By group: the slots that were drawn, and their replays, or None if we could not make them.
+    _replays: dict[int, tuple[list[int], Group | None]] = field(default_factory=dict, init=False)
     _examined: list[_SampledGroup] = field(default_factory=list, init=False)
 
     @classmethod
@@ -70,7 +91,7 @@ class Sample:
         return cls(submission, challenge, points)
 
     def fetch(self) -> None:
-        """Fetch the groups that have not arrived yet.
+        """Fetch the groups that have not arrived yet, and replay those of agents.
 
         Where the others will not be read, it also sees that they are uploaded.
         Raises `OutageError` or `BrokenSealError` if one cannot be had in time.
@@ -90,6 +111,8 @@ class Sample:
             self._groups[number] = group
         if not self.submission.context.revision.pays_for_delivery:
             self.submission.require_delivered(require_time)
+        if self.submission.context.policy.episode:
+            self._replay()
 
     def examine(self, verifier: Verifier) -> None:
         """Run the exact checks on the fetched groups, and keep only their sampled slots."""
@@ -97,9 +120,9 @@ class Sample:
         for group in self._examined:
             claims = group.examined.claims.values() if isinstance(group.examined, Examined) else ()
             for index, claim in enumerate(claims):
-                prompt = 0 if index else len(claim.call.prompt)  # a group's slots share it
+                shared = len(claim.calls[0].prompt) if index else 0  # with the group's other slots
                 self.claims.append(claim)
-                self.lengths.append(prompt + len(claim.call.completion))
+                self.lengths.append(len(PackedBatch.pack(claim.calls, feed_last=True)) - shared)
 
     def conclude(self, verifier: Verifier, checked: Mapping[Claim, Checked]) -> SampleResult:
         """Grade the sample, and give each slot its verdict. The grader's clock starts here."""
@@ -110,7 +133,25 @@ class Sample:
             result.verdicts.extend(verdicts)
             passed = {v.slot for v in verdicts if v.tokens and not v.breaches}
             result.fingerprints.extend(f for f in group.fingerprints if f.key[2] in passed)
+            if isinstance(group.examined, Examined):
+                _note_replays(result, group.examined)
         return result
+
+    def _replay(self) -> None:
+        """Run the sampled episodes' tools here, where a slow one holds up no other miner."""
+        context, groups = self.submission.context, []
+        for number, data in self._groups.items():
+            if not isinstance(group := self._decode(number, data), Breach):
+                slots = context.revision.slots_at(group, self.points[number], context.policy)
+                episodes = (e if s in slots else Episode(()) for s, e in enumerate(group.episodes))
+                groups.append((Group(number, tuple(episodes)), slots))
+        self._replays = {group.number: (slots, None) for group, slots in groups}
+        try:
+            replayed = context.task.replayed(self.submission.assignment, groups)
+        except Exception:  # our task failed, in any way: that is nobody's fault
+            log.exception("cannot replay the episodes of %s", self.submission.assignment.hotkey)
+        else:
+            self._replays = {g.number: (self._replays[g.number][0], g) for g in replayed}
 
     def _fetch_group(self, number: int) -> bytes | Breach:
         try:
@@ -122,8 +163,8 @@ class Sample:
             return Breach(check="format", detail=str(error), conclusive=True)
         return data
 
-    def _decode(self, number: int) -> Group | Breach:
-        if isinstance(data := self._groups.pop(number), Breach):
+    def _decode(self, number: int, data: bytes | Breach) -> Group | Breach:
+        if isinstance(data, Breach):
             return data
         try:
             return self.submission.decode(number, data)
@@ -132,9 +173,16 @@ class Sample:
 
     def _examine(self, verifier: Verifier, number: int) -> _SampledGroup:
         assignment, context = self.submission.assignment, self.submission.context
-        if isinstance(group := self._decode(number), Breach):
-            return _SampledGroup(number, self.points[number], group)
-        slots = context.revision.slots_at(group, self.points[number], context.policy)
+        data, group = self._groups.pop(number), None
+        if number in self._replays:
+            slots, group = self._replays.pop(number)
+        elif isinstance(decoded := self._decode(number, data), Breach):
+            return _SampledGroup(number, self.points[number], decoded)
+        else:
+            group = decoded
+            slots = context.revision.slots_at(group, self.points[number], context.policy)
+        if group is None:
+            return _SampledGroup(number, slots, None)
         try:
             examined = verifier.examine(assignment, group, [*dict.fromkeys(slots)], self.challenge)
         except Exception:  # our task failed, in any way: that is nobody's fault
@@ -165,3 +213,13 @@ class Sample:
                 verdicts = {result.verdict.slot: result.verdict for result in results}
                 return [verdicts[slot] for slot in group.slots]
         return [Verdict(group=number, slot=s, outcome=Outcome.UNDECIDED) for s in group.slots]
+
+
+def _note_replays(result: SampleResult, examined: Examined) -> None:
+    for slot, episode in examined.episodes.items():
+        if not (isinstance(episode, PlayedEpisode) and examined.prompt):
+            continue
+        if episode.mismatch and episode.mismatch.check == "replay":
+            result.broken_off[examined.number, slot] = examined.prompt.env
+        elif not episode.mismatch and episode.ending in ("returned", "bound"):
+            result.working_envs.add(examined.prompt.env)

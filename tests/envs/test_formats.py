@@ -5,7 +5,8 @@ import random
 
 import pytest
 
-from grail.envs.tags import chat, marked, read_reply, styled, with_system
+from grail.envs.tags import chat, marked, read_reply, styled
+from grail.model.messages import with_system
 from grail.protocol.policy import Policy
 from tests.support.envs import adders, started, sums, write_lines
 from tests.support.records import policy

@@ -2,13 +2,14 @@
 
 import pytest
 
-from grail.localnet.catalogue import WITHIN_DRIFT, cheats_under
+from grail.localnet.catalogue import FOR_AGENTS, WITHIN_DRIFT, cheats_under
 from grail.localnet.cheats import MINERS
 from grail.miner.miner import Miner
 from grail.telemetry.events import Events
 from tests.support.net import Net
 
 PARTLY_AUDITED = ("long-junk", "flood", "lazy-upload")
+ONE_TURN = [c for c in cheats_under(2) if c not in (*PARTLY_AUDITED, *FOR_AGENTS)]
 WAITING = ("late", "withhold")  # which move the chain past the deadline, so each needs a window
 
 
@@ -19,7 +20,7 @@ def audits(tmp_path_factory, tiny, provers):
     net = Net(tmp_path_factory.mktemp("net"), tiny, provers, env_id="open_ended", **settings)
     net.miner("honest").mine(30)
     net.train(30)  # for `stale`
-    together = ["honest", *(c for c in cheats_under(2) if c not in (*WAITING, *PARTLY_AUDITED))]
+    together = ["honest", *(c for c in ONE_TURN if c not in WAITING)]
     miners = {name: net.miner(name, MINERS.get(name, Miner)) for name in (*together, *WAITING)}
     validator, found = net.validator(), {}
     for window, names in zip((120, 180, 240), (together, *zip(WAITING)), strict=True):
@@ -42,7 +43,7 @@ def test_an_honest_miner_is_credited_with_all_that_it_could_do(audits):
     assert audit.credit == audit.work == possible
 
 
-@pytest.mark.parametrize("cheat", [c for c in cheats_under(2) if c not in PARTLY_AUDITED])
+@pytest.mark.parametrize("cheat", ONE_TURN)
 def test_a_cheat_earns_less_than_honest_work_or_is_within_drift(audits, cheat):
     audit, possible = audits[cheat]
     if cheat == "late":

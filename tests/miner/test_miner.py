@@ -6,7 +6,7 @@ import pytest
 
 from grail.envs.task import Task
 from grail.generate.engine import EngineError
-from grail.localnet.cheats import BestOfN
+from grail.localnet.cheats.tokens import BestOfN
 from grail.miner.miner import Miner
 from grail.proof.worker import WorkerError
 from grail.protocol.commitment import SealKind

@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from grail.cli.inspect import app
-from grail.localnet.cheats import BestOfN
+from grail.localnet.cheats.tokens import BestOfN
 from grail.ops.status import REMEDIES
 from grail.proof import PROOFS
 from grail.protocol.errors import ConfigError

@@ -69,3 +69,15 @@ def test_the_scoring_pass_names_the_draw_that_was_passed_over(tiny):
     [wrong] = PROOF.score(model, [Call(tokens, tokens[:1], seed=1)], "sglang")
     [right] = PROOF.score(model, [Call(tokens, wrong.drawn.int().numpy(), seed=1)], "sglang")
     assert wrong.margins.item() > right.margins.item() == 0
+
+
+def test_a_made_up_stop_is_no_free_outlier_in_any_call_of_an_episode():
+    proof = DrawProof(sampling(max_tokens=100, temperature=1), frozenset({0}))
+    margins = torch.zeros(150)
+    scores = Scores(None, None, torch.full((150,), -0.5), margins=margins, drawn=torch.ones(150))
+    margins[19] = 2 * proof.tolerances.margin
+    assert proof.check_sampling(scores, [30, 100, 20]) == {"draw": None}
+    breach = proof.check_sampling(scores, [20, 100, 30])["draw"]
+    assert (breach.position, breach.conclusive) == (19, False) and "stop" in breach.detail
+    margins[19] *= 5
+    assert proof.check_sampling(scores, [20, 100, 30])["draw"].conclusive

@@ -1,9 +1,10 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from grail.protocol.episode import Episode
+from grail.protocol.episode import Call, Episode
 from grail.rl.buffer import ReplayBuffer
 from grail.rl.distributed import WorkerGroup
 from grail.rl.limits import Limits
@@ -11,7 +12,7 @@ from grail.rl.state import Progress, newest_save
 from grail.rl.trainer import Trainer
 from grail.telemetry.events import Events
 from tests.support.models import CPU
-from tests.support.training import buffered, call, group, train_config
+from tests.support.training import buffered, group, train_config
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "first" / "trainer" / "state"
 
@@ -82,10 +83,25 @@ def test_baselines_are_stored_under_the_role_of_format_1():
     assert Progress.model_validate_json(stored).baselines == progress.baselines
 
 
-@pytest.mark.parametrize("calls", [[[[1], [1]]], [[[1]], [[2]]]], ids=["turns", "prompts"])
-def test_what_format_1_cannot_hold_is_not_saved_as_something_else(calls):
-    progress = Progress(run_id="run", strategy="ddp", ranks=1, kl_coef=0)
-    episodes = (Episode(tuple(call(prompt, [3]) for prompt in own), 1.0) for own in calls)
-    progress.buffer.add([buffered(episodes)])
-    with pytest.raises(ValueError, match="format 1 holds only"):
-        progress.model_dump_json()
+def test_an_agents_groups_are_saved_in_format_2_and_come_back_whole():
+    rng = np.random.default_rng(0)
+
+    def any_call(role):
+        prompt, sampled = (rng.integers(2, size=rng.integers(1, 6), dtype=np.int32) for _ in "ab")
+        return Call(prompt, sampled, None, role, rng.random(len(sampled), np.float32))
+
+    def described(progress):
+        return [
+            (e.reward, c.role, c.prompt.tolist(), c.completion.tolist(), c.logprobs.tolist())
+            for e in progress.buffer.entries[0].group.episodes
+            for c in e.calls
+        ]
+
+    for _ in range(50):
+        progress = Progress(run_id="run", strategy="ddp", ranks=1, kl_coef=0)
+        roles = ("assistant", "solver", "critic")
+        episodes = [Episode(tuple(map(any_call, [r] * rng.integers(1, 4))), 1.0) for r in roles]
+        progress.buffer.add([buffered(episodes)])
+        stored = progress.model_dump_json()
+        assert json.loads(stored)["format"] == 2
+        assert described(Progress.model_validate_json(stored)) == described(progress)

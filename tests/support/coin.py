@@ -12,6 +12,7 @@ from grail.checkpoint.cache import CheckpointCache
 from grail.checkpoint.feed import CheckpointFeed
 from grail.cli.settings import LocalnetSettings
 from grail.envs.base import Grade
+from grail.model.head import LogitTransform
 from grail.model.language_model import LanguageModel
 from grail.proof.v6 import make_sketch
 from grail.protocol.constants import MAINNET
@@ -44,6 +45,7 @@ class Coin(LanguageModel):
 
     head = torch.tensor([[-0.1], [0], [0], *[[-0.1]] * 13]) * torch.ones(len(STATE))
     context_length = 2**20
+    logit_transform = LogitTransform()
     passes = 0
 
     def load(self, folder):

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import namedtuple
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -44,7 +45,8 @@ def generate(engine, asked, max_tokens=12, is_over=lambda: False):
     """Yields each request with its completions."""
 
     def start(request):
-        return [engine.generate(request.prompt, seed, params(max_tokens)) for seed in request.seeds]
+        together = replace(params(max_tokens), affinity=frozenset(request.seeds))
+        return [engine.generate(request.prompt, seed, together) for seed in request.seeds]
 
     async def finish(request, calls):
         return request, await asyncio.gather(*calls)

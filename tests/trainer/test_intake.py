@@ -8,7 +8,7 @@ import pytest
 
 from grail.envs.base import Grade
 from grail.envs.last_word import LastWord
-from grail.localnet.cheats import BestOfN
+from grail.localnet.cheats.tokens import BestOfN
 from grail.model.language_model import LanguageModel
 from grail.network.local.store import FolderBucket
 from grail.protocol.constants import MAINNET

@@ -13,7 +13,7 @@ from grail.checkpoint.publish import prune_checkpoints
 from grail.checkpoint.weights import Weights
 from grail.envs.base import Grade
 from grail.envs.last_word import LastWord
-from grail.localnet.cheats import BestOfN
+from grail.localnet.cheats.tokens import BestOfN
 from grail.ops.checkpoints import rollback
 from grail.protocol.constants import LOCAL
 from grail.protocol.errors import ConfigError

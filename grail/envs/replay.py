@@ -1,0 +1,116 @@
+"""Replaying a stored episode: the same `play`, whose agents return the recorded tokens.
+
+So every observation is computed again here, and none is believed.
+"""
+
+import time
+from collections import defaultdict, deque
+from dataclasses import replace
+
+from grail.envs.base import EpisodeOverError
+from grail.envs.play import Game, PlayedEpisode, Seat, Stage, report_ending
+from grail.protocol.episode import Call, Episode, PromptDigest, Tokens
+from grail.protocol.errors import OutageError
+from grail.protocol.verdict import Breach
+
+# A replay has this much more of the policy's `tool_seconds`, for a slower machine's sake.
+_EXTRA_TIME = 0.5
+# After a call that was not recorded, for another branch to run into the bound that explains it.
+_GRACE_SECONDS = 1
+
+
+class _Replay(Game):
+    """Looks each reply up by its role and prompt, so concurrent calls may come in any order."""
+
+    tick_seconds = 0.25
+
+    def __init__(self, stage: Stage, seed: int, stored: Episode) -> None:
+        super().__init__(stage, seed)
+        self._stored = stored
+        self._unused = defaultdict[tuple[int, PromptDigest], deque[int]](deque)
+        for index, call in enumerate(stored.calls):
+            self._unused[call.role_index, call.digest].append(index)
+        self._used: dict[int | None, int] = {}  # each stored call's index, by its seed
+        self._full = self._counted_bound(len(stored.calls), stored.sampled_tokens)
+        self._has_strayed = False  # if `play` has made a call that was not recorded
+        self._last_request = time.monotonic()
+
+    async def _complete(self, seat: Seat, prompt: Tokens | str) -> Call:
+        self._last_request = time.monotonic()
+        if isinstance(prompt, str):
+            self._bound = self._bound or prompt
+        elif unused := self._unused[seat.role_index, PromptDigest.of(prompt)]:
+            call, index = self._new_call(seat, prompt), unused.popleft()
+            self._used[call.seed] = index
+            return replace(call, completion=self._stored.calls[index].completion)
+        elif not self._stands_in:
+            self._has_strayed, self._bound = True, self._bound or self._full
+        # A miner refuses a call only after all those that it has answered.
+        self._changed.notify()
+        await self._changed.wait_for(lambda: self._has_ended or (self._bound and self._is_spent()))
+        raise EpisodeOverError(self._bound or "the episode has ended")
+
+    def _is_spent(self) -> bool:
+        """Return whether no call is left, but for the one that stands in where `play` has none."""
+        calls = self._stored.calls
+        if len(calls) == 1 and not self._used and self._bound != self._full:
+            return True
+        return len(self._used) == len(calls)
+
+    def _gives_up(self, idle_seconds: float, left_seconds: float) -> bool:
+        is_lost = self._has_strayed and not self._bound
+        if is_lost and time.monotonic() - self._last_request > _GRACE_SECONDS:
+            return True
+        return left_seconds <= -_EXTRA_TIME * self.stage.limits.tool_seconds
+
+    def _episode(self, ended: PlayedEpisode) -> PlayedEpisode:
+        made = {self._used[reply.call.seed]: reply for reply in self._replies}
+        calls = [made[n].call if n in made else call for n, call in enumerate(self._stored.calls)]
+        return replace(
+            ended,
+            calls=tuple(calls),
+            replies=tuple(made[index] for index in sorted(made)),
+            is_replay=True,
+            mismatch=self._mismatch(ended, min({*range(len(calls))} - {*made}, default=None)),
+        )
+
+    def _mismatch(self, ended: PlayedEpisode, left_over: int | None) -> Breach | None:
+        """No difference is proof of fabrication: an environment may fail to repeat."""
+        calls = self._stored.calls
+        if left_over is None:
+            if not self._has_strayed or ended.ending == "bound":
+                return None
+            detail = f"its environment makes another call after these {len(calls)}"
+            return Breach(check="prompt", detail=detail)
+        position = sum(len(call.completion) for call in calls[:left_over])
+        if self._has_strayed or ended.ending in ("returned", "bound"):
+            detail = f"call {left_over + 1} of {len(calls)} is not one that its environment makes"
+            return Breach(check="prompt", detail=detail, position=position)
+        detail = (
+            f"our environment {'failed' if ended.error else 'hung'} before call {left_over + 1}"
+        )
+        return Breach(check="replay", detail=detail, position=position)
+
+
+async def replay_episode(stage: Stage, seed: int, stored: Episode) -> PlayedEpisode:
+    """Return a stored episode with our own prompts, seeds and outcome, and with any mismatch.
+
+    Raises `OutageError` if the environment does, which says that this machine is at fault.
+    """
+    limits, calls, tokens = stage.limits, len(stored.calls), stored.sampled_tokens
+    for what, value, limit in (
+        ("calls", calls, limits.max_calls),
+        ("tokens", tokens, limits.max_tokens),
+    ):
+        if value > limit:
+            detail = f"more {what} than an episode may have:"
+            over = Breach(check="prompt", detail=detail, value=value, limit=limit, conclusive=True)
+            return PlayedEpisode(stored.calls, ending="bound", is_replay=True, mismatch=over)
+    episode = await _Replay(stage, seed, stored).run()
+    if episode.error:
+        episode = await _Replay(stage, seed, stored).run()
+    if isinstance(episode.error, OutageError):
+        raise OutageError(f"{stage.env.id} cannot replay an episode: {episode.error}")
+    if not episode.mismatch or episode.mismatch.check == "replay":
+        report_ending(stage, episode)
+    return episode
