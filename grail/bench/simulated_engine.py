@@ -51,6 +51,7 @@ class Batcher:
     gpus: int = RATED_GPUS
     length: Callable[[int], int] = length_of
     now: float = 0
+    full_seconds: float = 0  # the time so far, weighted by how full it was
     _step: float = 0
     _waiting: deque[int] = field(default_factory=deque)
     _running: list[tuple[float, int]] = field(default_factory=list)  # last step, seed
@@ -75,13 +76,18 @@ class Batcher:
         """Move on to a time, and return the seeds that finish by then, and when."""
         finished = []
         while self._running and (when := self.next_finish()) <= until:
-            self.now, (self._step, seed) = when, heapq.heappop(self._running)
+            self._move_to(when)
+            self._step, seed = heapq.heappop(self._running)
             finished.append((seed, when))
             self._fill()
         if self._running:
             self._step += (until - self.now) / self._step_seconds()
-        self.now = until
+        self._move_to(until)
         return finished
+
+    def _move_to(self, when: float) -> None:
+        self.full_seconds += (when - self.now) * len(self._running) / MAX_RUNNING
+        self.now = when
 
     def _fill(self) -> None:
         while self._waiting and len(self._running) < MAX_RUNNING:
@@ -125,7 +131,9 @@ class Server:
         elif path == "/update_weights_from_disk":
             await asyncio.sleep(UPDATE_SECONDS / self._speed)
             self._version = body["weight_version"]
-        return {"weight_version": self._version}
+        self._catch_up()
+        times = {"now": self._batcher.now, "full_seconds": self._batcher.full_seconds}
+        return {"weight_version": self._version, **times}
 
     async def _generate(self, seed: int) -> dict[str, Any]:
         self._catch_up()

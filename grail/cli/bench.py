@@ -213,6 +213,31 @@ def pipeline(
 
 
 @app.command()
+def agent(
+    model: Model = None,
+    prompt_tokens: Annotated[int, Option(min=1, max=2**16, help="Of each observation.")] = 64,
+    completion_tokens: CompletionTokens = 32,
+    repeats: Repeats = 5,
+    speed: Annotated[float, Option(min=1, max=100, help="How much faster time runs.")] = 10,
+    device: Device = None,
+    as_json: Json = False,
+    config: Config = None,
+) -> None:
+    """Train on 8 turns beside one sequence, and keep a simulated server full beside slow tools."""
+    settings = load_settings(BenchSettings, config, train_model_id=model, device=device)
+    from grail.bench.agent import measure_busy, measure_turns
+    from grail.bench.simulated_engine import MAX_TOKENS
+    from grail.trainer.run import Run
+
+    work = _workload(settings, prompt_tokens, completion_tokens, repeats, False)
+    figures = measure_turns(work, settings)
+    roomy: dict[str, Any] = {"trainer_max_length": 2**15, "episode_tool_seconds": 3600}
+    run = Run.of(BenchSettings(env_id="boxes", gen_max_tokens=MAX_TOKENS, **roomy))
+    with tempfile.TemporaryDirectory(prefix="grail-bench-") as scratch:
+        _print(figures | measure_busy(Path(scratch), run, speed), as_json)
+
+
+@app.command()
 def scale(
     miners: Annotated[int, Option(min=1, max=1024, help="Each has 5,008 rollouts.")] = 256,
     tokens: Annotated[int, Option(min=1, max=8192, help="In each rollout.")] = 1000,

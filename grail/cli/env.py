@@ -1,7 +1,9 @@
 """`grail env`."""
 
 import json
+import sys
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -60,7 +62,7 @@ def show(
     as_json: Json = False,
     config: Config = None,
 ) -> None:
-    """Print a problem and its reference answer."""
+    """Print a problem and its reference answer, and an agent's episode on made-up replies."""
     settings = load_settings(
         Settings,
         config,
@@ -69,20 +71,41 @@ def show(
         system_prompt=system_prompt,
         env_columns=columns,
     )
+    from grail.envs.base import defines_play
+    from grail.envs.faults import make_problem
     from grail.envs.mix import read_env
     from grail.model.messages import with_system
+    from grail.ops.envs import message_text, rehearse
 
     opened = read_env(env, data, settings.style, splits=True, columns=settings.env_columns)
-    if opened.size("train") is None:  # it may need its workers to make a problem
+    plays = defines_play(type(opened))
+    if plays or opened.size("train") is None:  # it may need its workers to make a problem
         opened.start()
-    problem = opened.problem(seed, "held_out" if held_out else "train")
+    problem = make_problem(opened, seed, "held_out" if held_out else "train")
     messages = with_system(problem.messages, settings.system_prompt)
+    limits = settings.episode_limits(settings.trainer_max_length)
+    turns, ending = (
+        rehearse(opened, problem, seed, limits, settings.system_prompt) if plays else ([], None)
+    )
     if as_json:
-        print(json.dumps({"env": opened.id, "messages": messages, "answer": problem.answer}))
+        shown: dict[str, object] = {
+            "env": opened.id,
+            "messages": [*map(dict, messages)],
+            "answer": problem.answer,
+        }
+        if plays:
+            spelled = [t.model_dump(exclude={"prompt_tokens", "completion_tokens"}) for t in turns]
+            shown |= {"roles": opened.roles, "turns": spelled, "ending": ending}
+        print(json.dumps(shown))
         return
-    sections = [(message["role"], message["content"]) for message in messages]
+    sections = [(message["role"], message_text(message)) for message in messages]
     for title, text in [*sections, ("reference answer", problem.answer)]:
         print(*map(printable, [f"[{title}]", *text.expandtabs(4).split("\n"), ""]), sep="\n")
+    if plays:
+        from grail.generate.transcript import transcript_lines
+
+        print("An episode, on made-up replies in the place of a model's:")
+        print(*transcript_lines(turns, ending, sys.stdout.isatty()), sep="\n")
 
 
 @env_app.command()
@@ -122,17 +145,35 @@ def grade(
 
 @env_app.command()
 def check(env: Name, data: Data = None, columns: ColumnsFlag = None, config: Config = None) -> None:
-    """Print the rows whose own answer fails, as JSON lines. The status is 1 if there are any."""
+    """Check that problems and episodes repeat, and that rows' own answers pass.
+
+    Each fault is a JSON line, and the status is then 1.
+    """
     settings = load_settings(Settings, config, env_columns=columns)
+    from grail.envs.base import defines_play
+    from grail.envs.check import check_env, empty_splits
     from grail.envs.mix import read_env
+    from grail.envs.registry import started
+    from grail.model.messages import text_of
     from grail.ops.envs import check_rows
 
-    opened = read_env(env, data, "instructed", splits=False, columns=settings.env_columns)
-    faults = 0
-    for index, problem, fault in check_rows(opened):
-        if fault:
-            faults += 1
-            prompt = problem.messages[-1]["content"][:200]
-            print(json.dumps({"index": index, "fault": fault, "prompt": prompt}), flush=True)
-    typer.echo(f"{faults} of {opened.size('train')} rows are at fault", err=True)
-    raise typer.Exit(1 if faults else 0)
+    read = partial(read_env, env, data, settings.style, columns=settings.env_columns)
+    opened, rows = read(splits=True), 0
+    found = check_env(opened, settings.episode_limits(settings.trainer_max_length))
+    faults = [*filter(None, [found.refusal]), *found.faults]
+    if not found.refusal:
+        faults += empty_splits(started(opened))
+    if opened.size("train") and not (defines_play(type(opened)) or opened.trainer_only):
+        for index, problem, fault in check_rows(whole := read(splits=False)):
+            if fault:
+                rows += 1
+                prompt = text_of(problem.messages[-1]["content"])[:200]
+                print(json.dumps({"index": index, "fault": fault, "prompt": prompt}), flush=True)
+        found.notes.append(f"{rows} of {whole.size('train')} rows are at fault")
+    for fault in faults:
+        print(json.dumps({"fault": fault}))
+    if not faults:
+        found.notes.append("it repeats across processes, and both splits have problems")
+    for line in (*found.notes, *faults):
+        typer.echo(printable(f"{opened.id}: {line}"), err=True)
+    raise typer.Exit(1 if faults or rows else 0)

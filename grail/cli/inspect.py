@@ -76,12 +76,17 @@ def verify(
         randomness = bytes.fromhex(challenge.removeprefix("0x"))
     except ValueError:
         raise ConfigError("--challenge is not hex: give the challenge of a report") from None
+    from grail.generate.transcript import Turn, transcript_lines
     from grail.ops.verify import verify_file
 
     found = verify_file(file, model, policy, randomness, settings, settings.cache_dir)
     if as_json:
         print(json.dumps(found))
     else:
+        if episode := found.get("episode"):
+            print(f"group {episode['group']} slot {episode['slot']}, as it replays here:")
+            turns = [Turn(**turn) for turn in episode["turns"]]
+            print(*transcript_lines(turns, episode["ending"], sys.stdout.isatty()), "", sep="\n")
         sys.stdout.writelines(f"{printable(line)}\n" for line in _verify_lines(found))
     if found["failures"]:
         raise typer.Exit(1)

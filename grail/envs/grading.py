@@ -3,13 +3,16 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from grail.envs.base import Environment, Grade, Problem
 from grail.envs.faults import describe_fault, warn_of_fault
 from grail.envs.play import PlayedEpisode
-from grail.model.tokenizer import Tokenizer
 from grail.protocol.episode import Episode
 from grail.protocol.errors import GrailError, OutageError
+
+if TYPE_CHECKING:  # it imports transformers
+    from grail.model.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -25,25 +28,28 @@ def reward_of(grade: Grade, role: str) -> float:
 
 
 def grade_episode(
-    env: Environment, key: str, problem: Problem, episode: Episode, tokenizer: Tokenizer
+    env: Environment, key: str, problem: Problem, episode: Episode, tokenizer: "Tokenizer"
 ) -> Grade:
     """Grade an episode's outcome, or its one reply. Raises `OutageError` if the grader fails."""
-    is_played = isinstance(episode, PlayedEpisode)
-    if isinstance(episode, PlayedEpisode):
-        outcome, is_unfinished = episode.outcome, episode.ending != "returned"
-    else:
-        outcome, is_unfinished = tokenizer.decode(episode.call.completion.tolist()), False
+    if not isinstance(episode, PlayedEpisode):
+        text = tokenizer.decode(episode.call.completion.tolist())
+        episode = PlayedEpisode(episode.calls, outcome=text)
+    return grade_outcome(env, key, problem, episode)
+
+
+def grade_outcome(env: Environment, key: str, problem: Problem, episode: PlayedEpisode) -> Grade:
+    """Grade what `play` has returned, as `grade_episode` does."""
     try:
-        given = env.grade(problem, outcome)
+        given = env.grade(problem, episode.outcome)
     except GrailError:
         raise
     except Exception as error:  # it may be another package's
-        if not (is_unfinished and outcome is None):
+        if episode.ending == "returned" or episode.outcome is not None:
             raise OutageError(f"the grader of {key} failed: {describe_fault(error)}") from error
         warn_of_fault(f"an unfinished episode gets 0, since {key} cannot grade None", error)
         return Grade(0.0, success=False)
 
-    played = {call.role for call in episode.calls} if is_played else {env.roles[0]}
+    played = {call.role for call in episode.calls}
     roles = [role for role in env.roles if role in played]
     grades = [given.get(role) if isinstance(given, Mapping) else given for role in roles]
     checked = [_checked(grade, key, role) for grade, role in zip(grades, roles, strict=True)]

@@ -24,6 +24,7 @@ from grail.envs.faults import warn_of_fault
 from grail.model.chat import ChatTemplate, Conversation, Reply
 from grail.model.messages import Chat
 from grail.protocol.episode import Call, Episode, Tokens
+from grail.protocol.errors import ConfigError
 from grail.protocol.policy import EpisodeLimits, Policy
 from grail.protocol.seeds import call_seed
 from grail.protocol.verdict import Breach
@@ -60,6 +61,15 @@ class Stage:
     limits: EpisodeLimits
     template: ChatTemplate
     opening: Chat  # the one call of an episode in which `play` makes none
+
+
+def opening_of(env: Environment, problem: Problem, system_prompt: str) -> Chat:
+    """Return a problem's own messages as a chat. If it has none, a question mark stands in."""
+    try:
+        chat = Chat.of(problem.messages or [{"role": "user", "content": "?"}])
+    except ValueError as error:
+        raise ConfigError(f"a problem of {env.id} is no chat: {error}") from None
+    return chat.with_system(system_prompt)
 
 
 class Seat(Agent):

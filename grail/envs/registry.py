@@ -10,12 +10,10 @@ from pathlib import Path
 
 from grail.envs.base import Environment, RowEnvironment, defines_play
 from grail.envs.data.rows import Dataset, open_rows
-from grail.envs.faults import describe_fault
+from grail.envs.faults import ENTRY_POINT_GROUP, describe_fault
 from grail.protocol.episode import MAX_ROLES
 from grail.protocol.errors import ConfigError, MalformedError, SetUpError, UnknownRevisionError
 from grail.protocol.policy import EnvSpec, ThinkingMode
-
-ENTRY_POINT_GROUP = "grail.environments"
 
 # Each is in the module of its id, which is imported only when it is wanted.
 _BUILT_IN = {

@@ -21,18 +21,18 @@ from grail.envs.base import (
     grade_text,
 )
 from grail.envs.data.rows import Dataset
-from grail.envs.faults import describe_fault
+from grail.envs.faults import make_problem
 from grail.envs.grading import grade_episode
-from grail.envs.play import PlayedEpisode, Stage
+from grail.envs.play import PlayedEpisode, Stage, opening_of
 from grail.envs.registry import is_built_in, is_idle, open_env, started
 from grail.envs.replay import replay_episode
 from grail.envs.resting import RowDraw
 from grail.envs.tags import format_of, marked, styled
 from grail.model.chat import ChatTemplate
-from grail.model.messages import Chat, with_system
+from grail.model.messages import with_system
 from grail.model.tokenizer import Tokenizer
 from grail.protocol.episode import Episode, Group, Tokens
-from grail.protocol.errors import ConfigError, GrailError, MalformedError
+from grail.protocol.errors import ConfigError, MalformedError
 from grail.protocol.hashing import shuffled, tagged_int
 from grail.protocol.policy import Policy, ThinkingMode
 from grail.protocol.seeds import Assignment
@@ -41,7 +41,6 @@ from grail.runtime.threads import in_parallel
 
 _MAX_ATTEMPTS = 256
 _COMPARED_ROWS = 64
-_BLANK = Chat.of([{"role": "user", "content": "?"}])
 
 log = logging.getLogger(__name__)
 
@@ -181,7 +180,9 @@ class Task:
             if env_id in self.shown:
                 _require_same_prompts(env, self.shown[env_id])
             if defines_play(type(env)):
-                self.tokenizer.require_embedded(self.template.encode(_BLANK))
+                self.tokenizer.require_embedded(
+                    self.template.encode(opening_of(env, Problem((), ""), ""))
+                )
                 self.prompt_of(env_id, lambda attempt: attempt, "train")
                 continue
             if callable(getattr(env, "step", None)):
@@ -190,7 +191,7 @@ class Task:
                 )
             if format_of(env.thinking_mode) != "tags" and not is_built_in(env.id):
                 _require_format(env, mode)
-            blank = [{**m, "content": "?"} for m in _problem(env, 0, "train").messages]
+            blank = [{**m, "content": "?"} for m in make_problem(env, 0, "train").messages]
             tokens = self.tokenizer.encode_chat(with_system(blank, self.policy.system_prompt), mode)
             self.tokenizer.require_embedded(tokens)
             self.prompt_of(env_id, lambda attempt: attempt, "train")
@@ -253,10 +254,10 @@ class Task:
         return self.envs[env]
 
     def _fitting(self, env: str, seed: int, split: Split) -> Prompt | None:
-        problem = asked = _problem(self.envs[env], seed, split)
+        problem = asked = make_problem(self.envs[env], seed, split)
         rows = self.rows(env) if split == "train" else 0
         if split == "train" and env in self.shown:
-            asked = _problem(self.shown[env], seed, split)
+            asked = make_problem(self.shown[env], seed, split)
         messages: Sequence[Mapping[str, Any]]
         if stage := self._stage(self.envs[env], asked):
             messages, tokens = stage.opening.messages, self.template.encode(stage.opening)
@@ -273,22 +274,8 @@ class Task:
         policy = self.policy
         if not (policy.episode and defines_play(type(env))):
             return None
-        try:
-            opening = (Chat.of(problem.messages) if problem.messages else _BLANK).with_system(
-                policy.system_prompt
-            )
-        except ValueError as error:
-            raise ConfigError(f"a problem of {env.id} is no chat: {error}") from None
+        opening = opening_of(env, problem, policy.system_prompt)
         return Stage(env, problem, policy, policy.episode, self.template, opening)
-
-
-def _problem(env: Environment, seed: int, split: Split) -> Problem:
-    try:
-        return env.problem(seed, split)
-    except GrailError:
-        raise
-    except Exception as error:  # it may be another package's
-        raise ConfigError(f"{env.id} cannot make a problem: {describe_fault(error)}") from error
 
 
 async def _replay_all(episodes: Sequence[tuple[Stage, int, Episode]]) -> list[Episode]:

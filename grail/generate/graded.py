@@ -150,7 +150,7 @@ class GradedGroup:
                     "tools": list(last.chat.tools) or None,
                     "prompt": tokenizer.spell(last.call.prompt.tolist()),
                     "prompt_tokens": last.call.prompt.tolist(),
-                    "turns": turns_of(episode, grade, tokenizer),
+                    "turns": turns_of(episode, grade, self.task.template),
                     "ending": episode.ending,
                 }
             rollouts.append(Rollout.model_validate(shared | own))

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from grail.envs.base import Grade
 from grail.envs.grading import reward_of
 from grail.envs.play import PlayedEpisode
-from grail.model.tokenizer import Tokenizer
+from grail.model.chat import ChatTemplate
 from grail.protocol.episode import Call
 from grail.telemetry.logs import printable
 
@@ -46,7 +46,7 @@ class Turn(BaseModel, frozen=True):
         return ["calls {name}({arguments})".format(**call["function"]) for call in self.tool_calls]
 
 
-def turns_of(episode: PlayedEpisode, grade: Grade | None, tokenizer: Tokenizer) -> list[Turn]:
+def turns_of(episode: PlayedEpisode, grade: Grade | None, template: ChatTemplate) -> list[Turn]:
     """Spell out the calls that an episode's environment has made."""
     calls, turns = [reply.call for reply in episode.replies], []
     for reply in episode.replies:
@@ -58,9 +58,9 @@ def turns_of(episode: PlayedEpisode, grade: Grade | None, tokenizer: Tokenizer) 
         turn = Turn(
             role=call.role,
             extends=parent if known else None,
-            prompt=tokenizer.spell(new),
+            prompt=template.spell(new),
             prompt_tokens=new,
-            completion=tokenizer.spell(sampled),
+            completion=template.spell(sampled),
             completion_tokens=sampled,
             tool_calls=reply.message.get("tool_calls", []),
             reward=reward_of(grade, call.role) if grade else None,

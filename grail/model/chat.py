@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,11 +21,13 @@ from grail.model.messages import (
     in_openai_form,
     with_system_as_user,
 )
-from grail.model.tokenizer import Tokenizer
 from grail.model.tool_calls import PARSERS, Parser, ToolCall, Tools, json_in_tags
 from grail.protocol.episode import Call, Tokens
 from grail.protocol.errors import ConfigError
 from grail.protocol.policy import ThinkingMode
+
+if TYPE_CHECKING:  # it imports transformers
+    from grail.model.tokenizer import Tokenizer
 
 # Plain letters, which every template and its JSON leave as they are.
 _STUB = "GrailStubReply"
@@ -65,7 +67,7 @@ class Reply:
 class ChatTemplate:
     """Turns chats into tokens, and sampled tokens into messages. Any thread may use it."""
 
-    def __init__(self, tokenizer: Tokenizer, mode: ThinkingMode) -> None:
+    def __init__(self, tokenizer: "Tokenizer", mode: ThinkingMode) -> None:
         self._tokenizer, self._thinks = tokenizer, mode == "native"
         self._spellings = [_ESCAPE, *sorted(tokenizer.control_tokens.values(), key=len)[::-1]]
         self._numbers = {spelling: number for number, spelling in enumerate(self._spellings)}
@@ -82,6 +84,10 @@ class ChatTemplate:
     def encode(self, chat: Chat) -> list[int]:
         """Return a whole chat's tokens, up to where the assistant starts to write."""
         return self._tokens(self._render(chat.messages, chat.tools, is_open=True))
+
+    def spell(self, tokens: Sequence[int]) -> str:
+        """Return the text of tokens, control tokens included."""
+        return self._tokenizer.spell(tokens)
 
     def count_tokens(self, text: str) -> int:
         """Return the tokens of a message's text."""

@@ -1,19 +1,26 @@
-"""Lists the installed environments, and grades a file of answers outside any run."""
+"""Environments outside any run: listing them, showing an episode, and grading answers."""
 
 import re
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from grail.envs.base import Environment, Grade, Problem, RowEnvironment, grade_text
+from grail.envs.base import Environment, Grade, Problem, RowEnvironment, defines_play, grade_text
 from grail.envs.data.columns import Columns, Fields
 from grail.envs.data.hub import Hub
 from grail.envs.data.tables import read_table
+from grail.envs.grading import grade_outcome
+from grail.envs.play import play_episode
 from grail.envs.registry import find_env
+from grail.envs.rehearsal import NO_MODEL, rehearsal_stage
 from grail.envs.sandbox.pool import usable_cores
 from grail.envs.tags import marked
+from grail.generate.transcript import Turn, turns_of
+from grail.model.messages import text_of
 from grail.protocol.errors import ConfigError, OutageError
+from grail.protocol.policy import EpisodeLimits
+from grail.runtime.loop import run
 
 _ANSWERS = Columns({"index": ("index",), "completion": ("completion",)})
 _SEEDS = 2**63
@@ -35,8 +42,27 @@ def describe_env(env_id: str) -> dict[str, Any]:
     return entry
 
 
+def message_text(message: Mapping[str, Any]) -> str:
+    """Return a message's text, and its tool calls in words."""
+    calls = (call.get("function", {}) for call in message.get("tool_calls") or ())
+    lines = (f"calls {call.get('name')}({call.get('arguments')})" for call in calls)
+    return "\n".join(filter(None, (text_of(message.get("content")), *lines)))
+
+
+def rehearse(
+    env: Environment, problem: Problem, seed: int, limits: EpisodeLimits, system_prompt: str
+) -> tuple[list[Turn], str]:
+    """Play an episode on made-up replies, and return its turns and how it ended."""
+    stage = rehearsal_stage(env, problem, limits, system_prompt)
+    episode = run(play_episode(stage, seed, NO_MODEL))
+    grade = None if env.trainer_only else grade_outcome(env, env.id, problem, episode)
+    return turns_of(episode, grade, stage.template), episode.ending
+
+
 def grade_answers(env: Environment, file: Path) -> Generator[tuple[int, Grade], None, None]:
     """Yield each answer's row and grade, in the file's order. The whole file is checked first."""
+    if defines_play(type(env)):
+        raise ConfigError(f"{env.id} grades whole episodes, and no single answer: use grail eval")
     answers = [_read_answer(fields, env) for fields in read_table(file, _ANSWERS)]
     if not answers:
         raise ConfigError(
@@ -57,8 +83,7 @@ def grade_answers(env: Environment, file: Path) -> Generator[tuple[int, Grade], 
 
 def check_rows(env: Environment) -> Generator[tuple[int, Problem, str | None], None, None]:
     """Grade each row's own answer, and yield the row's index, its problem and its fault, if any."""
-    if (size := env.size("train")) is None:
-        raise ConfigError(f"{env.id} makes its own problems, and has no rows to check")
+    size = env.size("train") or 0
     env.start()
 
     def checked(index: int) -> tuple[int, Problem, str | None]:

@@ -55,7 +55,7 @@ class ShownGroup:
             grade = sealed.grades[slot] if sealed.grades else None
             calls: list[tuple[Turn | None, list[int]]]
             if isinstance(episode, PlayedEpisode):
-                calls = [(t, t.completion_tokens) for t in turns_of(episode, grade, task.tokenizer)]
+                calls = [(t, t.completion_tokens) for t in turns_of(episode, grade, task.template)]
             else:
                 calls = [(None, episode.completions.tolist())]
             margins = result.scores.margins if result.scores else None

@@ -9,7 +9,9 @@ from typing import Any
 from grail.checkpoint.manifest import CheckpointManifest
 from grail.checkpoint.weights import Weights
 from grail.envs.data.rows import Dataset, open_rows
+from grail.envs.play import PlayedEpisode
 from grail.envs.task import Task
+from grail.generate.transcript import turns_of
 from grail.model.device import DeviceConfig, require_devices
 from grail.model.files import data_file, resolve_model
 from grail.model.language_model import LanguageModel
@@ -39,6 +41,13 @@ from grail.verifier import Verifier
 from grail.window import resting_files
 
 _CONTEXT_TOKENS = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class _PlayedResult(EpisodeResult):
+    """An agent's slot, with its replay."""
+
+    episode: PlayedEpisode
 
 
 @dataclass(frozen=True)
@@ -91,7 +100,11 @@ class _SubmissionFolder:
             results = verifier.verify(self.manifest.assignment, group, slots, challenge)
             for slot, result in enumerate(results):
                 completion = group.episodes[slot].completions
-                yield EpisodeResult(entry.number, slot, findings | result.findings, completion)
+                found = (entry.number, slot, findings | result.findings, completion)
+                if isinstance(result.episode, PlayedEpisode):
+                    yield _PlayedResult(*found, episode=result.episode)
+                else:
+                    yield EpisodeResult(*found)
 
     def _group(self, entry: GroupEntry, size: int, verifier: Verifier) -> Group:
         manifest = self.manifest
@@ -170,7 +183,18 @@ def _verify(
         "checks": {check: _count_outcomes(results, check) for check in checks},
         "failures": [failure for result in results for failure in _failures(result, tokenizer)],
         "notes": notes,
-    }
+    } | (_shown_episode(results, task) if task else {})
+
+
+def _shown_episode(results: Sequence[EpisodeResult], task: Task) -> dict[str, Any]:
+    """Spell out an agent's first episode that fails a check, or else its first of all."""
+    if not (played := [result for result in results if isinstance(result, _PlayedResult)]):
+        return {}
+    shown = max(played, key=lambda result: any(result.findings.values()))
+    turns = [turn.model_dump() for turn in turns_of(shown.episode, None, task.template)]
+    place = {"group": shown.group, "slot": shown.slot}
+    ending = None if shown.episode.mismatch else shown.episode.ending
+    return {"episode": place | {"turns": turns, "ending": ending}}
 
 
 def _read(file: Path) -> _SubmissionFolder | PublicSubmission:

@@ -10,6 +10,7 @@ from grail.checkpoint.feed import Checkpoint, CheckpointFeed, published_for
 from grail.checkpoint.manifest import LOSSES
 from grail.checkpoint.publish import Parent, announced_link
 from grail.checkpoint.weights import Weights
+from grail.envs.check import require_repeatable
 from grail.generate.admission import admit_all
 from grail.memory.roles import Training
 from grail.model.adapter import resolve_base
@@ -270,6 +271,8 @@ class TrainerNode:
             log.warning("the origin is another than the announced run's: a new run starts")
         source = best.folder if best else self._origin()
         task = self._run.published_task(source)
+        limits = self._run.config.episode_limits(task.policy.context_length)
+        require_repeatable([*task.envs.values()], limits)
         self._policy, self._resting = task.policy, RestingRows(task, best)
         self._rested = self._resting.files()
         self._run.keep_private_rows(policy)

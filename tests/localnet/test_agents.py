@@ -17,7 +17,7 @@ from grail.ops.report import ShownGroup
 from grail.protocol.errors import OutageError
 from grail.protocol.verdict import Outcome
 from grail.telemetry.events import Events
-from tests.support.agents import Questions, install, plug_in, user, write_calling_model
+from tests.support.agents import Questions, plug_in, user, write_calling_model
 from tests.support.models import CPU
 from tests.support.net import Net
 
@@ -86,7 +86,7 @@ class Debate(Questions):
 def test_cheats_within_an_episode_earn_nothing_and_each_role_learns(
     tmp_path, monkeypatch, tiny, provers
 ):
-    install(monkeypatch, Debate)
+    monkeypatch.syspath_prepend(plug_in(tmp_path, "questions", f"{__name__}:Debate"))
     monkeypatch.setattr("grail.envs.replay._GRACE_SECONDS", 0)
     net = Net(tmp_path, tiny, provers, env_id="questions", adv_estimator="rae", **SETTINGS)
     mined(net, "honest", "best-of-n", *FOR_AGENTS)
