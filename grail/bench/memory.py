@@ -33,6 +33,7 @@ from grail.rl.buffer import BufferedGroup
 from grail.rl.config import TrainConfig
 from grail.rl.distributed import WorkerGroup
 from grail.rl.learner import Learner
+from grail.rl.pipeline import RUN_PER_STAGE
 from grail.runtime.loop import in_compute_thread, run
 
 LEARNERS: dict[str, dict[str, object]] = {
@@ -99,7 +100,7 @@ class Rehearsal:
             training = Training(shape, device, config, self.generated, ranks)
             return training.offline(self.engine_groups).plan(), partial(self._offline, config)
         plan = learning(
-            shape, device, work, config, ranks, shape if config.trainer_kl_coef else None
+            shape, device, work, config, ranks, shape if config.trainer_kl_coef else None, stage=0
         )
         return plan, partial(self._learn, config, work)
 
@@ -135,14 +136,21 @@ class Rehearsal:
         generate_tokens(TorchEngine(model, groups), requests, params)
 
     def _learn(self, config: TrainConfig, work: Work) -> Learner:
-        """Take a step of two micro-batches a rank, since the second finds the first's gradient."""
+        """Take a step of two micro-batches a rank, since the second finds the first's gradient.
+
+        A pipeline gets as many as it holds at once.
+        """
         reference = self.folder if config.trainer_kl_coef else None
         learner = _compute(partial(Learner, self.workers, config, self.folder, reference))
         budget = config.trainer_micro_batch_tokens
         chunk = work.cut_to(budget)
         buffered = partial(BufferedGroup, window=0, hotkey="", step=0, env="", temperature=1)
         groups = []
-        for number in range(2 * self.workers.world.size * max(1, budget // chunk.fed_tokens)):
+        stages = config.dist_pp_degree
+        passes = RUN_PER_STAGE * stages if stages > 1 else 2
+        for number in range(
+            passes * self.workers.world.size // stages * max(1, budget // chunk.fed_tokens)
+        ):
             episodes = tuple(Episode((call,), 0) for call in self._calls(chunk, number))
             groups.append(buffered(Group(number, episodes), max_tokens=work.completion_tokens))
         advantages = [range(1, 1 + chunk.episodes)] * len(groups)

@@ -83,6 +83,11 @@ def mine(
     kind = MINERS[cheat_name(cheat)] if cheat else Miner
     if cheat:  # cheats alter their engine's weights, which would harm a shared server's others
         settings = settings.model_copy(update={"pipeline_backend": "torch", "pipeline_url": ()})
+    if settings.gpus_per_model > 1:
+        raise ConfigError(
+            "a miner does not spread its models by GRAIL_GPUS_PER_MODEL: unset that, and split its "
+            "servers with GRAIL_PIPELINE_ENGINE_TP"
+        )
     plan = EnginePlan.of(settings, settings)  # before any network work
     with (
         open_node(settings, "miner", dry_run, audit_device=plan.audit_device) as node,

@@ -5,6 +5,7 @@
 
 from collections import Counter
 
+from grail.memory.parts import computed_part, held_parameters
 from grail.memory.plan import Plan
 from grail.memory.sizes import Shape, Work
 from grail.model.device import DeviceConfig, emulates_bfloat16
@@ -12,7 +13,9 @@ from grail.model.head import chunk_rows
 from grail.model.scoring import pass_tokens
 from grail.model.varlen import QUERY_BLOCK
 from grail.rl.config import TrainConfig
+from grail.rl.mesh_shape import MeshShape
 from grail.rl.optimizer import PIECE
+from grail.rl.pipeline import RUN_PER_STAGE
 
 _FP32 = 4
 _BF16 = 2
@@ -26,9 +29,10 @@ def weights(shape: Shape, device: DeviceConfig, name: str = "weights") -> Plan:
     if device.device == "cpu" and (size == _BF16 or shape.can_upcast):
         fused = Counter({name: _BF16 * shape.in_experts})  # which are stored one by one
         return Plan(+fused, mapped=_BF16 * (shape.parameters - shape.in_experts))
-    return Plan(
-        Counter({name: size * shape.parameters}), Counter(loading=size * shape.largest_tensor)
-    )
+    own = shape.parameters
+    if device.gpus_per_model > 1:  # whole layers are dealt out, and the rest stays together
+        own = max(shape.outside_layers, own // device.gpus_per_model + shape.in_layer)
+    return Plan(Counter({name: size * own}), Counter(loading=size * shape.largest_tensor))
 
 
 def scoring(shape: Shape, device: DeviceConfig, work: Work) -> Plan:
@@ -65,26 +69,33 @@ def learning(
     ranks: int,
     reference: Shape | None = None,
     teacher: Shape | None = None,
+    stage: int | None = None,
 ) -> Plan:
-    """Plan one rank's learner."""
+    """Plan one rank's learner: on this stage of a pipeline, or else on the one that needs most."""
+    mesh = MeshShape.of(config, ranks)
+    if stage is None:
+        given = (shape, device, work, config, ranks, reference, teacher)
+        ends = (learning(*given, end) for end in sorted({0, mesh.pp - 1}))
+        return max(ends, key=lambda plan: plan.peak(device.device))
     size, is_cpu = device.torch_dtype.itemsize, device.device == "cpu"
-    count = _adapter(shape, config.lora_rank) or shape.parameters
-    is_sharded = config.strategy == "fsdp2" and ranks > 1
-    share, held, host = ranks if is_sharded else 1, Counter[str](), Counter[str]()
+    shape, is_sharded = computed_part(shape, mesh, stage), mesh.replica_ranks > 1
+    count = _adapter(shape, config.lora_rank) // mesh.fsdp or held_parameters(shape, mesh)
+    held, host = Counter[str](), Counter[str]()
     home = host if config.trainer_cpu_offload else held
-    home["optimizer"] = 4 * _FP32 * count // share  # masters, gradients and two moments
+    home["optimizer"] = 4 * _FP32 * count  # masters, gradients and two moments
     if not is_sharded and (size != _FP32 or (config.trainer_cpu_offload and not is_cpu)):
         held["weights"] = size * count
     named = {"reference": reference, "teacher": teacher}
-    scorers, mapped = {name: each for name, each in named.items() if each}, 0
+    scorers = {name: computed_part(each, mesh, stage) for name, each in named.items() if each}
+    mapped = 0
     for name, frozen in (scorers | ({"base": shape} if config.lora_rank else {})).items():
         if is_sharded:
-            home[name] = (size if name == "base" else _FP32) * frozen.parameters // ranks
+            home[name] = (size if name == "base" else _FP32) * held_parameters(frozen, mesh)
         elif size == _FP32 or not is_cpu:
             held[name] = size * frozen.parameters
         else:
             mapped += _BF16 * frozen.parameters
-    largest = (config.lora_rank * shape.mlp or shape.largest_tensor) // share
+    largest = (config.lora_rank * shape.mlp or shape.largest_tensor) // mesh.fsdp
     piece = min(PIECE, largest)
     update = 0 if config.trainer_cpu_offload and not is_cpu else 2 * largest + 11 * piece
     if config.is_diloco:
@@ -92,7 +103,7 @@ def learning(
         host["outer state"] = (2 + is_pulse) * _FP32 * count
         staged = 0 if is_cpu else 3 + is_pulse
         update = max(update, _FP32 * piece * (staged + 1 + 2 * is_pulse))
-    passes = _backward(shape, device, work, config, share, list(scorers.values()))
+    passes = _backward(shape, device, work, config, mesh, stage, list(scorers.values()))
     return Plan(held, Counter(step=max(passes, update)), host, mapped)
 
 
@@ -145,7 +156,8 @@ def _backward(
     device: DeviceConfig,
     work: Work,
     config: TrainConfig,
-    shards: int,
+    mesh: MeshShape,
+    stage: int,
     scorers: list[Shape],
 ) -> int:
     """Return the most that a full micro-batch takes, forward and backward."""
@@ -154,6 +166,9 @@ def _backward(
     tokens = max(config.trainer_micro_batch_tokens, chunk.fed_tokens)
     sampled = tokens * chunk.sampled_tokens // chunk.fed_tokens
     keys = tokens * chunk.key_tokens // chunk.fed_tokens
+    whole_row = size * hidden * (tokens + sampled) * (mesh.cp > 1)  # which the head is dealt from
+    tokens, sampled, keys = (-(-count // mesh.cp) for count in (tokens, sampled, keys))
+    is_sharded, has_head = mesh.replica_ranks > 1, stage == mesh.pp - 1
 
     norm = (_FP32 + 2 * size) * hidden
     saved = shape.norms * norm + size * (2 * shape.queries + 4 * shape.mlp)
@@ -171,31 +186,35 @@ def _backward(
     else:
         others = shape.layers - shape.attention_layers
         kept, again = shape.attention_layers * layer + max(0, others) * recurrent, 0
+    if mesh.pp > 1:  # an earlier stage has more micro-batches under way, and each has buffers
+        buffers = RUN_PER_STAGE * mesh.pp * (1 + bool(stage)) * tokens * size * hidden
+        kept = kept * (mesh.pp - stage) + buffers
 
     trained = not config.lora_rank
     head = size * shape.vocabulary * hidden * trained
     at_head = tokens * norm + sampled * (_FP32 + 2 * size) * hidden + head
     at_head += _logits(shape, device, sampled) + (not is_cpu) * _logits(shape, device, sampled) // 2
+    at_head = (at_head + whole_row) * has_head
     in_layer = (
         again + tokens * size * 2 * (shape.mlp + hidden) + size * shape.mlp * hidden * trained
     )
     in_layer += tokens * _routed(shape, size) + 6 * _scores(shape, device, chunk)
     in_layer += size * shape.largest_experts * trained
     # A tied head's gradient waits for the embedding's, and FSDP's for the end of the pass.
-    in_layer += head * (shape.is_tied or shards > 1)
+    in_layer += head * (shape.is_tied or is_sharded) * has_head
     at_end = head * (1 + shape.is_tied)
     for reference in scorers:
         scored = max(
             _forward(reference, device, tokens, keys, chunk), _logits(shape, device, sampled)
         )
-        gathered = size * (reference.outside_layers + 3 * reference.in_layer) * (shards > 1)
+        gathered = size * (reference.outside_layers + 3 * reference.in_layer) * is_sharded
         at_head = max(at_head, tokens * (norm + 2 * size * hidden) + scored + gathered)
-    if shards == 1:
+    if not is_sharded:
         # A CPU adds a gradient to its fp32 sum through a copy.
         copy = _FP32 * shape.vocabulary * hidden * (is_cpu and size != _FP32 and trained)
         return max(kept + max(at_head, in_layer, head + copy), at_end + copy)
     # FSDP gathers the next layer early, and reduces the last one's gradient in fp32.
-    outside, reduced = size * shape.outside_layers, _FP32 + _FP32 // shards
+    outside, reduced = size * shape.outside_layers, _FP32 + _FP32 // mesh.fsdp
     in_layer += (2 * size + _FP32 * trained) * shape.in_layer
     at_end = trained * max(2 * outside + at_end - head, (size + reduced) * shape.outside_layers)
     return max(outside + kept + max(at_head + size * shape.in_layer, in_layer), at_end)

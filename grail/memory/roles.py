@@ -1,5 +1,6 @@
 """Each role's need of memory, and the settings that could lower it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
@@ -15,6 +16,7 @@ from grail.model.scoring import pass_tokens
 from grail.protocol.policy import Policy
 from grail.rl.config import TrainConfig
 from grail.rl.distributed import WorkerGroup
+from grail.rl.mesh_shape import MeshShape, least_ranks
 from grail.rl.trainer import Trainer
 
 _LEAST_MICRO_BATCH = 256
@@ -30,7 +32,10 @@ def scorer_need(role: str, shape: Shape, device: DeviceConfig, work: Work | None
         own = _changed(device, changes)
         return weights(shape, own) | scoring(shape, own, work)
 
-    return Need(role, plan_with, _precisions(device))
+    gpus = len(every_device("cuda")) if device.device != "cpu" else 0
+    spreads = [n for n in range(device.gpus_per_model + 1, gpus + 1) if gpus % n == 0]
+    may_spread = "validator" in role  # a miner's layout gives each prover one GPU
+    return Need(role, plan_with, {**_precisions(device), "gpus_per_model": spreads * may_spread})
 
 
 def engine_need(
@@ -81,6 +86,9 @@ class Training:
         teacher: Path | None = None,
     ) -> "Training":
         """Describe a trainer on the network that is about to start on these models."""
+        mesh = MeshShape.of(trainer.config, trainer.workers.world.size)
+        for folder in filter(None, (source, reference, teacher)):
+            mesh.require_fit(folder)
         if trainer.config.lora_rank and reference == source:
             reference = None  # the base serves
         return cls(
@@ -99,8 +107,10 @@ class Training:
 
     @property
     def need(self) -> Need:
+        degrees = MeshShape.of(self.config, self.ranks).describe()
+        layout = (self.config.strategy, degrees, f"{self.ranks} rank{'s' * (self.ranks > 1)}")
         return Need(
-            f"the trainer ({self.config.strategy}, {self.ranks} rank{'s' * (self.ranks > 1)})",
+            f"the trainer ({', '.join(filter(None, layout))})",
             lambda changes: self._changed(changes).plan(),
             self._candidates(),
             "use more or larger GPUs under fsdp2, a host with more memory, or a smaller model",
@@ -156,16 +166,21 @@ class Training:
     def _candidates(self) -> Candidates:
         """Those that cost least time come first."""
         config, device = self.config, self.device.device
+        on_host = self.ranks // self.hosts
         halves = (config.trainer_micro_batch_tokens >> n for n in range(1, 13))
         gpus = len(every_device("cuda")) if device != "cpu" and self.hosts == 1 else 0
+        more = math.lcm(
+            least_ranks(config) * (config.dist_diloco_groups or 1), self.device.gpus_per_model
+        )
         return {
-            "dist_nproc": range(self.ranks + 1, gpus + 1),
-            "dist_strategy": ["fsdp2"],
+            "dist_nproc": range(self.ranks + more, gpus + 1, more),
+            "dist_strategy": [] if config.dist_diloco_groups else ["fsdp2"],
             "dist_pulse_diloco": [False],
             **_precisions(self.device),
             "miner_batch_groups": range(self.engine_groups - 1, 0, -1),
             "trainer_micro_batch_tokens": [n for n in halves if n >= _LEAST_MICRO_BATCH],
             "trainer_activation_checkpointing": [True],
+            "gpus_per_model": [on_host] if device != "cpu" and self.ranks >= gpus else [],
             "trainer_cpu_offload": [True],
         }
 
@@ -178,7 +193,8 @@ def require_scorer(role: str, device: DeviceConfig, folder: Path, policy: Policy
 
 @cache  # once it has passed, another process's passing need must not stop a working node
 def _require_scorer(role: str, shape: Shape, device: DeviceConfig, work: Work | None) -> None:
-    scorer_need(role, shape, device, work).require(FreeMemory.of(device), device.check_memory)
+    free = min((FreeMemory.of(device.on(n)) for n in device.spread), key=lambda f: f.on_device)
+    scorer_need(role, shape, device, work).require(free, device.check_memory)
 
 
 def groups_that_fit(shape: Shape, device: DeviceConfig, work: Work, most: int) -> int:

@@ -36,6 +36,12 @@ class DeviceConfig(Config):
     threads: int | None = setting(
         None, "CPU threads per process. `grail localnet` shares the cores out", ge=1, le=1024
     )
+    gpus_per_model: int = setting(
+        1,
+        "GPUs in a row over which a model that verifies [is spread](validator.md#devices)",
+        ge=1,
+        le=64,
+    )
     check_memory: bool = setting(
         True, "Refuse a GPU that [the plan](trainer.md#memory) does not fit. If false, only warn"
     )
@@ -53,6 +59,24 @@ class DeviceConfig(Config):
         is_emulated = self.dtype == "auto" and emulates_bfloat16(self.torch_device)
         return torch.float32 if self.dtype == "float32" or is_emulated else torch.bfloat16
 
+    @property
+    def spread(self) -> list[str]:
+        """The devices of a model that is not trained. Raises `ConfigError` for several CPUs."""
+        if self.gpus_per_model == 1:
+            return [self.device]
+        if self.device == "cpu":
+            raise ConfigError(
+                f"GRAIL_GPUS_PER_MODEL={self.gpus_per_model} needs GPUs, and the device is cpu: "
+                "unset it"
+            )
+        first = self.torch_device.index or 0
+        return [f"cuda:{first + n}" for n in range(self.gpus_per_model)]
+
+    @property
+    def unspread(self) -> "DeviceConfig":
+        """The same settings, for a model that is on this device alone."""
+        return self.model_copy(update={"gpus_per_model": 1})
+
     def on(self, device: str) -> "DeviceConfig":
         """Return the same settings on another device."""
         return DeviceConfig.model_validate(dict(DeviceConfig.of(self)) | {"device": device})
@@ -61,7 +85,7 @@ class DeviceConfig(Config):
         """Check the device and limit this process's threads. Returns these settings alone."""
         import torch
 
-        require_devices([self.device])
+        require_devices(self.spread)
         if self.threads:  # busy cores punish oversubscription
             torch.set_num_threads(self.threads)
         if self.device == "cpu":

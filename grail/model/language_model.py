@@ -23,6 +23,7 @@ from grail.model.files import (
     require_scorable,
 )
 from grail.model.head import LogitTransform, logprobs_and_entropy
+from grail.model.spread import spread
 from grail.model.stored import StoredWeights, does_not_fit, stored_tensors
 from grail.model.stored import read_config as read_config
 from grail.model.upcasting import can_upcast, needs_upcasting, upcast
@@ -36,7 +37,7 @@ BUILDING = threading.Lock()
 
 
 class LanguageModel:
-    """A causal language model on one device. It is empty until the first `load`.
+    """A causal language model on one device or several. It is empty until the first `load`.
 
     Without `may_upcast`, its weights are ordinary ones in the config's precision, fit to train.
     """
@@ -147,7 +148,8 @@ class LanguageModel:
         # transformers fills such tensors with random numbers, different on every node.
         if bad := [*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]:
             raise does_not_fit(folder, min(bad))
-        self.module = module.to(self.device).eval().requires_grad_(False)
+        spread(module, decoder_layers(module), [*map(torch.device, self.device_config.spread)])
+        self.module = module.eval().requires_grad_(False)
         route_recurrent_layers(self.module)
         if upcasts:
             upcast(self.module, self.dtype)

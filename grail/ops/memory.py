@@ -14,6 +14,7 @@ from grail.node.config import Role
 from grail.protocol.errors import ConfigError
 from grail.protocol.policy import Policy
 from grail.rl.config import TrainConfig
+from grail.rl.mesh_shape import MeshShape
 from grail.rl.trainer import rank_count
 from grail.trainer.config import RunConfig
 from grail.validator.batcher import batch_tokens
@@ -37,7 +38,8 @@ def check_memory(
     """
     device, names_model = DeviceConfig.of(device), run.train_model_mode in (None, "hf")
     if role == "trainer" and names_model and run.train_model_id:
-        shape = Shape.of_folder(resolve_model(run.train_model_id))
+        shape = Shape.of_folder(folder := resolve_model(run.train_model_id))
+        MeshShape.of(train, rank_count(train, device)).require_fit(folder)
         work = Work.within(run.group_size, run.trainer_max_length, run.gen_max_tokens)
         placed = [_trainer(shape, work, device, run, train)]
     else:
@@ -50,7 +52,8 @@ def check_memory(
         else:
             own = validator.devices(device)
             batch = Work.of(policy).cut_to(batch_tokens(own[0].torch_device))
-            placed = [(scorer_need("the validator", shape, own[0], batch), [d.device for d in own])]
+            used = [name for each in own for name in each.spread]
+            placed = [(scorer_need("the validator", shape, own[0], batch), used)]
 
     lines, fits = [], True
     for need, names in placed:

@@ -105,7 +105,7 @@ class DDPModel(ParallelModel):
     def __init__(
         self, folder: Path, device: DeviceConfig, config: TrainConfig, learns: bool
     ) -> None:
-        model = LanguageModel(device, may_upcast=False)
+        model = LanguageModel(device.unspread, may_upcast=False)
         model.load(folder)
         super().__init__(model, config, folder, learns)
         home = torch.device("cpu") if config.trainer_cpu_offload else model.device

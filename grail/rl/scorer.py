@@ -15,7 +15,10 @@ from grail.rl.distributed import WorkerGroup
 
 
 class Scorer:
-    """Scores calls on a published checkpoint, of which each rank holds a whole copy."""
+    """Scores calls on a published checkpoint, of which each rank holds a whole copy.
+
+    If a copy is spread over several GPUs, only the first rank of those holds one.
+    """
 
     def __init__(self, workers: WorkerGroup, model: LanguageModel) -> None:
         self.workers, self.model = workers, model
@@ -29,10 +32,13 @@ class Scorer:
         """
         with self.workers.together(Scorer.__name__, (folder, calls, sampling, noise), {}):
             world = self.workers.world
-            own = deal([len(call.completion) for call in calls], world.size)[world.rank]
+            holders = range(0, world.size, self.workers.device.gpus_per_model)
+            shares = deal([len(call.completion) for call in calls], len(holders))
+            own = dict(zip(holders, shares, strict=True)).get(world.rank, [])
             result: dict[int, Scores] | str
             try:
-                self.model.load(folder)
+                if world.rank in holders:
+                    self.model.load(folder)
                 mine = [calls[index] for index in own]
                 scores = score_calls(self.model, mine, sampling, noise) if own else []
                 bare = (replace(each, hidden_states=torch.empty(0)) for each in scores)

@@ -18,9 +18,10 @@ from transformers.distributed.expert_parallel import apply_expert_parallelism
 from transformers.distributed.pipeline_parallel import apply_pipeline_parallelism
 from transformers.distributed.tensor_parallel import apply_tensor_parallelism
 
-from grail.model.attention import Attend
+from grail.model.attention import Attend, Route
 from grail.model.device import DeviceConfig
 from grail.model.language_model import LanguageModel
+from grail.model.recurrence import Mixer
 from grail.model.varlen import AttentionParams
 from grail.rl.distributed import World
 from grail.rl.mesh import Mesh
@@ -62,6 +63,8 @@ class SplitModel(LanguageModel):
                 apply_expert_parallelism(module, _mesh(mesh.ep), _mesh(mesh.tp), ep_plan)
             dispatched = (name for name, style in ep_plan.items() if style == "ep_dispatch_experts")
             self.experts = [module.get_submodule(name) for name in dispatched]
+            for experts in self.experts:  # FSDP loses its hook if a view is added to in place
+                experts.register_forward_hook(lambda _, __, output: output.clone())
         if is_tied and mesh.is_last_stage:
             module.get_output_embeddings().weight = module.get_input_embeddings().weight
         if not mesh.is_first_stage:
@@ -74,12 +77,11 @@ class SplitModel(LanguageModel):
         if cp.size == 1:
             return super().hidden_states(input_ids, position_ids, attend)
         own = (_padded(row, cp.size).chunk(cp.size)[cp.rank] for row in (input_ids, position_ids))
-        by_heads = partial(_attend_by_heads, cp, tokens, attend)
-        hidden = super().hidden_states(next(own), next(own), by_heads)
-        if not self.mesh.is_last_stage:
-            return hidden
-        # Each rank goes on with other targets, so the gradients of the whole row add up.
-        return _gathered(cp, hidden).full_tensor(grad_placements=[Partial()])[:tokens]
+        route: Attend = partial(_attend_by_heads, cp, tokens, attend)
+        if isinstance(attend, Route):
+            route = Route(route, partial(_recur_on_all, cp, tokens, attend))
+        hidden = super().hidden_states(next(own), next(own), route)
+        return _whole_row(cp, hidden)[:tokens] if self.mesh.is_last_stage else hidden
 
     def logprobs_and_entropy(
         self, hidden_states: Tensor, targets: Tensor, temperatures: Tensor
@@ -152,6 +154,19 @@ def _attend_by_heads(
         params = replace(params, sinks=params.sinks.chunk(cp.size)[cp.rank])
     output = _padded(attend(layer, query, key, value, params), cp.size)
     return cp.all_to_all(output.unflatten(0, (cp.size, -1))).transpose(0, 1).flatten(1, 2)
+
+
+def _recur_on_all(
+    cp: World, tokens: int, route: Route, layer: int, mixer: Mixer, inputs: Tensor
+) -> Tensor:
+    """Run a recurrent layer over the whole row on every rank, since a state cannot be split."""
+    outputs = route.recur(layer, mixer, _whole_row(cp, inputs[0])[None, :tokens])
+    return _padded(outputs[0], cp.size).chunk(cp.size)[cp.rank][None]
+
+
+def _whole_row(cp: World, own: Tensor) -> Tensor:
+    """Each rank goes on to other results with it, so its gradients add up."""
+    return _gathered(cp, own).full_tensor(grad_placements=[Partial()])
 
 
 def _padded(rows: Tensor, multiple: int) -> Tensor:

@@ -31,7 +31,12 @@ _SILENCE = timedelta(minutes=30)  # after which a rank counts as dead
 
 def open_workers(device: DeviceConfig, size: int) -> AbstractContextManager[WorkerGroup]:
     """Be rank 0: of `torchrun`'s ranks if it started us, and else of `size` on this host."""
-    device = device.activate()
+    device, on_host = device.activate(), int(os.environ.get("LOCAL_WORLD_SIZE", size))
+    if on_host % device.gpus_per_model:
+        raise ConfigError(
+            f"GRAIL_GPUS_PER_MODEL={device.gpus_per_model} does not divide the {on_host} ranks of "
+            "this host, over whose GPUs the verifier's weights are spread: change one of them"
+        )
     return _joined(device, "env://") if _is_under_torchrun() else _launched(device, size)
 
 
