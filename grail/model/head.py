@@ -321,13 +321,17 @@ def logprobs_and_entropy(
     targets: Tensor,
     temperatures: Tensor,
     transform: LogitTransform = PLAIN,
+    merge: Callable[[Tensor], Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return each target's logprob, as a verifier has it, and each row's entropy, with gradients.
 
     `hidden_states` is [tokens, hidden], and `targets` and `temperatures` are [tokens].
+
+    With `merge`, the head is a run of the vocabulary, from whose start the targets count. `merge`
+    turns the logprobs, log normalizers and entropy within it, [3, tokens], into those within all.
     """
     apply: Callable[..., tuple[Tensor, Tensor]] = _ChunkedHead.apply
-    return apply(hidden_states, head, targets, temperatures, transform)
+    return apply(hidden_states, head, targets, temperatures, transform, merge)
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -345,14 +349,22 @@ class _ChunkedHead(torch.autograd.Function):
         targets: Tensor,
         temperatures: Tensor,
         transform: LogitTransform,
+        merge: Callable[[Tensor], Tensor] | None,
     ) -> tuple[Tensor, Tensor]:
+        inside = targets.clamp(0, len(head) - 1) if merge else targets
         chunks = [
             head_output(head, hidden[rows], transform).distribution(
-                targets[rows], temperatures[rows]
+                inside[rows], temperatures[rows]
             )
             for rows in row_chunks(hidden)
         ]
         logprobs, log_normalizers, entropy, *refined = map(torch.cat, zip(*chunks, strict=True))
+        if merge:
+            logprobs = logprobs.where(inside == targets, -torch.inf)
+            merged = merge(torch.stack((logprobs, log_normalizers, entropy)))
+            logprobs, log_normalizers, entropy = (row.clone() for row in merged)
+            if refined:
+                refined[0][:, -1] = targets
         terms = torch.stack((1 / temperatures, log_normalizers, entropy))
         context.save_for_backward(hidden, head, targets, terms, *refined)
         context.transform = transform
@@ -361,7 +373,7 @@ class _ChunkedHead(torch.autograd.Function):
     @staticmethod
     def backward(
         context: Any, by_logprob: Tensor, by_entropy: Tensor
-    ) -> tuple[Tensor, Tensor | None, None, None, None]:
+    ) -> tuple[Tensor, Tensor | None, None, None, None, None]:
         hidden, head, targets, terms, *refined = context.saved_tensors
         terms = torch.cat((terms, by_logprob[None], by_entropy[None]))
         by_hidden = torch.zeros_like(hidden, dtype=torch.float32)
@@ -375,4 +387,4 @@ class _ChunkedHead(torch.autograd.Function):
             if by_head is not None:
                 torch.mm(by_logit.T, hidden, out=by_head[ids])
             del output, by_logit  # before the next are made
-        return by_hidden.to(hidden.dtype), by_head, None, None, None
+        return by_hidden.to(hidden.dtype), by_head, None, None, None, None

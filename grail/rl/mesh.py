@@ -24,6 +24,8 @@ class Mesh:
         kept = ("fsdp", "tp") if shape.ep > 1 else ("fsdp",)
         dense = self._view({name: n for name, n in sizes.items() if n > 1 or name in kept})
         self.replicas, self.pp, self.fsdp, self.tp = (dense.get(name, World()) for name in sizes)
+        if self.pp.mesh:  # stages talk in pairs, and NCCL's first use of a group needs all of it
+            self.pp.all_reduce(torch.zeros(1, device=self.pp.mesh.device_type))
         self.cp = self.ep = self.expert_fsdp = World()
         if shape.cp > 1:
             rows = world.size // (shape.cp * shape.tp)

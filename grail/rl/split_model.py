@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Partial, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.nn.functional import pad
 from transformers.distributed.configuration_utils import DistributedConfig
 from transformers.distributed.expert_parallel import apply_expert_parallelism
@@ -20,12 +20,12 @@ from transformers.distributed.tensor_parallel import apply_tensor_parallelism
 
 from grail.model.attention import Attend, Route
 from grail.model.device import DeviceConfig
+from grail.model.head import logprobs_and_entropy
 from grail.model.language_model import LanguageModel
 from grail.model.recurrence import Mixer
 from grail.model.varlen import AttentionParams
 from grail.rl.distributed import World
 from grail.rl.mesh import Mesh
-from grail.rl.sharded_head import sharded_logprobs_and_entropy
 
 # This style reduces a gradient after every backward pass, and so earlier micro-batches' again.
 _PARTIAL_STYLE = "replicated_with_grad_allreduce"
@@ -102,8 +102,15 @@ class SplitModel(LanguageModel):
     ) -> tuple[Tensor, Tensor]:
         if not isinstance(head := self.head, DTensor):
             return super().logprobs_and_entropy(hidden_states, targets, temperatures)
-        return sharded_logprobs_and_entropy(
-            hidden_states, head, targets, temperatures, self.logit_transform
+        tp = self.mesh.tp
+        shared = DTensor.from_local(hidden_states, _mesh(tp), [Replicate()])
+        return logprobs_and_entropy(
+            shared.to_local(grad_placements=[Partial()]),
+            head.to_local(),
+            targets - tp.rank * -(-len(head) // tp.size),
+            temperatures,
+            self.logit_transform,
+            partial(_merge_distributions, tp),
         )
 
     def _held(self, plan: dict[str, str]) -> dict[str, str]:
@@ -131,6 +138,19 @@ class SplitModel(LanguageModel):
         """Stand in for the first layer, since some families scale what they take for embeddings."""
         received, self.received = self.received, None
         return received
+
+
+def _merge_distributions(tp: World, own: Tensor) -> Tensor:
+    """Turn [logprobs, log normalizers, entropy] within this rank's ids into those within all."""
+    logprobs, log_normalizers, entropy = torch.stack(tp.all_gather(own), dim=1)
+    log_shares = log_normalizers.log_softmax(dim=0)
+    return torch.stack(
+        (
+            (logprobs + log_shares).amax(dim=0),  # only the rank that has the target is above -inf
+            log_normalizers.logsumexp(dim=0),
+            (log_shares.exp() * (entropy - log_shares)).sum(dim=0),
+        )
+    )
 
 
 def _attend_by_heads(
