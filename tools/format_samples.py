@@ -1,10 +1,11 @@
 """Writes one sample of each stored format, which every later release must still open.
 
-    .venv/bin/python -m tools.format_samples tests/samples/NAME [REVISION]
+    .venv/bin/python -m tools.format_samples tests/samples/NAME [REVISION [agent]]
 
 Add a folder when a format's version changes. Never write over one.
 """
 
+import json
 import os
 import shutil
 import sys
@@ -36,6 +37,13 @@ if __name__ == "__main__":
     mix.MAX_INLINE_BYTES = 0  # so that the rows are published apart
     small = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 4}
     model = write_tiny_model(Path("model"), tie_word_embeddings=True, **small)
+    if sys.argv[3:]:  # the model must be able to name a box, for rewards to differ
+        SETTINGS |= {"env_id": "boxes=1000,quiz:custom", "gen_temperature": 2}
+        tokenizer = json.loads((model / "tokenizer.json").read_text())
+        words, colours = tokenizer["model"]["vocab"], "red blue green yellow white black pink brown"
+        named = f"{colours} {colours.upper()} {colours.title()}".split()
+        words |= {new: words.pop(old) for new, old in zip(named, list(words)[::-1], strict=False)}
+        (model / "tokenizer.json").write_text(json.dumps(tokenizer))
     with closing(ProverPool([CPU])) as provers:
         net = Net(
             Path(),

@@ -6,14 +6,17 @@ from threading import Event
 
 import pytest
 
+from grail.cli.settings import LocalnetSettings
 from grail.generate.endpoint import Endpoint
+from grail.generate.rollouts import GroupRequest, generate_groups
 from grail.generate.server import ServerProcess
 from grail.generate.server_api import LaunchOptions, SGLang
 from grail.generate.server_engine import ServerEngine
 from grail.generate.torch_engine import TorchEngine
+from grail.trainer.run import Run
 from tests.support.engine_server import EngineServer, attached
-from tests.support.generation import assert_seeded, generate, requests
-from tests.support.models import CPU, loaded, write_tiny_model
+from tests.support.generation import assert_seeded, draw_one_by_one, generate, requests
+from tests.support.models import CPU, loaded, reference_model, write_tiny_model
 
 ENGINES = [
     *("torch", "torch, vllm's noise", "sglang", "vllm"),
@@ -68,3 +71,17 @@ def test_it_takes_requests_only_as_it_has_room_and_stops_when_cancelled(engine, 
     assert len(list(results)) <= 3
     assert 2 <= next(waiting).number <= 6
     assert_seeded(generate(engine, requests(3)), tiny, engine.noise)
+
+
+def test_an_agents_calls_are_each_the_seeded_draw(engine, tiny):
+    engine.load(tiny)
+    settings = LocalnetSettings(
+        train_model_id=str(tiny), env_id="boxes", gen_max_tokens=5, gen_temperature=0.8
+    )
+    task, reference = Run.of(settings).task(tiny), reference_model(tiny)
+    asked = [GroupRequest(n, task.prompt(lambda _, n=n: n, "train"), [n, 9 + n]) for n in range(3)]
+    calls = [call for _, group in generate_groups(engine, task, asked) for call in group.calls]
+    assert len(calls) == 12
+    for call in calls:
+        expected = draw_one_by_one(reference, call.prompt, call.seed, 5, engine.noise)
+        assert call.completion.tolist() == expected

@@ -11,15 +11,18 @@ import numpy as np
 import psutil
 import pytest
 
+from grail.cli.settings import LocalnetSettings
 from grail.generate import server_api
 from grail.generate.endpoint import Endpoint
 from grail.generate.engine import EngineError
+from grail.generate.rollouts import GroupRequest, generate_groups
 from grail.generate.server import ServerProcess
 from grail.generate.server_api import LaunchOptions, SGLang
 from grail.generate.server_engine import ServerEngine
 from grail.protocol.errors import GrailError, OutageError
 from grail.runtime.loop import run
 from grail.runtime.process import python_module
+from grail.trainer.run import Run
 from tests.support.engine_server import APIS, RECORDED, EngineServer, attached, stand_in_python
 from tests.support.generation import Request, assert_seeded, generate, params, requests
 from tests.support.models import VOCABULARY, write_tiny_model
@@ -153,6 +156,19 @@ def test_groups_are_balanced_and_move_off_a_dead_server(tiny, stack):
     thread.join()
     assert len(assert_seeded(results, tiny, "sglang")) == 18
     engine.load(tiny)  # one server is enough from now on
+
+
+def test_an_episodes_calls_go_to_the_server_that_has_its_prefix(tiny, stack):
+    servers = [stack(EngineServer("sglang", tiny)) for _ in range(2)]
+    engine = stack(attached(*servers))
+    engine.load(tiny)
+    settings = LocalnetSettings(train_model_id=str(tiny), env_id="boxes", gen_max_tokens=8)
+    task = Run.of(settings).task(tiny)
+    asked = [GroupRequest(n, task.prompt(lambda _, n=n: n, "train"), [n, 9 + n]) for n in range(6)]
+    groups = [group for _, group in generate_groups(engine, task, asked)]
+    seeds = [{body["sampling_params"]["sampling_seed"] for body in s.asked()} for s in servers]
+    places = [{call.seed in seeds[0] for call in group.calls} for group in groups]
+    assert all(seeds) and all(len(place) == 1 for place in places)
 
 
 @pytest.mark.parametrize("fault", ["errs", "hangs"])

@@ -2,24 +2,37 @@
 
 import asyncio
 import json
+import os
+import re
+from contextlib import closing
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
 
 from grail.envs.base import Grade
 from grail.envs.boxes import Boxes
+from grail.generate.endpoint import Endpoint
+from grail.generate.server import ServerProcess
+from grail.generate.server_api import LaunchOptions, SGLang
+from grail.generate.server_engine import ServerEngine
 from grail.localnet.catalogue import FOR_AGENTS
 from grail.localnet.cheats import MINERS
 from grail.miner.miner import Miner
 from grail.model.language_model import LanguageModel
-from grail.ops.export import export_groups, sealed_groups
+from grail.ops.export import export_groups, export_rounds, sealed_groups
+from grail.ops.offline_report import write_offline_report
 from grail.ops.report import ShownGroup
 from grail.protocol.errors import OutageError
 from grail.protocol.verdict import Outcome
+from grail.rl.limits import Limits
+from grail.rl.state import newest_save
 from grail.telemetry.events import Events
-from tests.support.agents import Questions, plug_in, user, write_calling_model
+from tests.support.agents import Questions, install, plug_in, user, write_calling_model
+from tests.support.commands import grail, in_process
 from tests.support.models import CPU
 from tests.support.net import Net
+from tests.support.training import offline
 
 SETTINGS = {"group_size": 4, "gen_max_tokens": 6, "trainer_groups_per_step": 2}
 
@@ -157,3 +170,75 @@ def test_a_crash_on_the_validator_alone_fails_nobody(tmp_path, monkeypatch, tiny
         report = net.report(net.validator(name))
         found = [outcomes(net.audit_of(report, miner)) for miner in ("first", "second")]
         assert found == [{outcome} for outcome in expected] and not report.gated
+
+
+def test_verify_shows_the_episode_that_fails(tmp_path, monkeypatch, tiny, provers):
+    monkeypatch.setattr("grail.envs.replay._GRACE_SECONDS", 0)
+    net = Net(tmp_path, tiny, provers, env_id="boxes", **SETTINGS)
+    mined(net, "honest", "fake-observation")
+    model = net.feed(net.owner).for_window(30).folder
+    honest, cheat = (
+        in_process(monkeypatch, "verify", folder, "--model", model)
+        for name in ("honest", "fake-observation")
+        for folder in tmp_path.glob(f"store/*/submissions/{net.address(name)}/*")
+    )
+    assert (honest.exit_code, cheat.exit_code) == (0, 1)
+    assert "\n[turn 2: assistant, after turn 1]\n  user : " in honest.stdout
+    assert "[turn 1: assistant]" in cheat.stdout and "[turn 2" not in cheat.stdout
+    assert "prompt: call 2 of 2 is not one that its environment makes, at token" in cheat.stdout
+
+
+def test_offline_an_agent_is_trained_saved_exported_and_reported(tmp_path, monkeypatch, tiny):
+    install(monkeypatch, Debate)
+    settings = SETTINGS | {"env_id": "questions", "trainer_max_uses": 3, "trainer_save_steps": 1}
+    events = offline(tiny, tmp_path, Limits(max_steps=2), trainer_eval_windows=2, **settings)
+    assert len(events.read("trained")) == 2 and events.read("evaluated")
+    [entry, *_] = newest_save(tmp_path / "state")[1].buffer.entries
+    assert [len(own) for own in entry.group.rewards_by_role.values()] == [4, 4]
+
+    export_rounds(tmp_path, None, None, tmp_path / "rows.jsonl")
+    row = json.loads((tmp_path / "rows.jsonl").read_text().splitlines()[0])
+    assert sorted(turn["role"] for turn in row["turns"]) == ["con", "con", "pro", "pro"]
+    assert row["logprobs"] == row["turns"][-1]["logprobs"] and row["ending"] == "returned"
+    write_offline_report(tmp_path, tmp_path / "page.html")
+    shown = r"turn 4: \w+, after turn \d, reward \S+</div>[^<]*lemon[^<]*<span class=.sampled.>"
+    assert re.search(shown, (tmp_path / "page.html").read_text())
+
+
+@pytest.mark.serial
+@pytest.mark.slow
+def test_the_manuals_page_takes_an_agent_to_a_subnet(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "agents.md").read_text()
+    module, entry, commands = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)[:3]
+    assert len((module + entry + commands).splitlines()) < 50
+    (tmp_path / "shop_env.py").write_text(module)
+    plug_in(tmp_path, *re.search(r'(\w+) = "(.+)"', entry).groups())
+    env = os.environ | {
+        "PYTHONPATH": os.pathsep.join([os.environ["PYTHONPATH"], str(tmp_path)]),
+        "GRAIL_TRAIN_MODEL_ID": str(write_calling_model(tmp_path / "model")),
+        "GRAIL_GROUP_SIZE": "2",
+    }
+    for command in commands.splitlines():
+        result = grail(*command.split()[1:], cwd=tmp_path, env=env, timeout=900)
+        assert result.returncode == 0, result.stderr
+    *honest, cheat = json.loads((tmp_path / "runs/shop/summary.json").read_text())["miners"]
+    assert (
+        all(miner["accepted"] and not miner["rejected"] for miner in honest) and cheat["rejected"]
+    )
+    assert re.search(
+        r'<div class="turn">calls add\(', (tmp_path / "runs/shop/report.html").read_text()
+    )
+
+
+@pytest.mark.engines
+def test_two_turns_on_a_real_sglang_server_are_accepted(tmp_path, smol):
+    net = Net(tmp_path, smol, None, env_id="boxes", gen_max_tokens=12, trainer_max_length=1024)
+    options = LaunchOptions(os.environ["GRAIL_TEST_SGLANG"], (), 1, 32)
+    process, miner = ServerProcess(options, tmp_path / "log"), net.miner("miner")
+    with closing(ServerEngine([(SGLang(Endpoint("")), process)], 32)) as miner.engine:
+        miner.max_groups = 2
+        miner.mine(30)
+    audit = net.audit_of(net.report(net.validator()), "miner")
+    assert len({(v.group, v.slot) for v in audit.verdicts}) == 32
+    assert outcomes(audit) == {Outcome.ACCEPTED} and audit.credit == audit.work
+    assert max(verdict.tokens for verdict in audit.verdicts) > 12
