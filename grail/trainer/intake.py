@@ -8,7 +8,7 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import replace
@@ -42,6 +42,7 @@ _READS_PER_GROUP = 64
 _STRIKES = 2
 _FLAT_CHECK_EVERY = 8  # of a miner's groups that claim to be flat, one in this many is checked
 _POOLED_VERDICTS = 1024  # a miner's newest
+_REPLAYED_GROUPS = 32  # of agents, at once among all miners, or else one of each
 
 # Limits on all the time that we wait for buckets. Verifying does not count, or a slow machine
 # would lose its batch.
@@ -94,7 +95,8 @@ class Intake:
         """
         turns = self._turns
         turns.miners = [miner for miner in turns.miners if miner.hotkey not in left_out]
-        limit = _WAIT_SECONDS if self._owed_until is None else _LATE_WAIT_SECONDS
+        tools = limits.tool_seconds if (limits := self.context.policy.episode) else 0
+        limit = _WAIT_SECONDS + tools if self._owed_until is None else _LATE_WAIT_SECONDS
         deadline = self._subnet.chain.head() + self.context.constants.window_blocks
         taken: list[tuple[float, BufferedGroup]] = []
         last_turn = 0.0
@@ -181,10 +183,24 @@ class Intake:
             opened = Submission.open(store, miner.hotkey, miner.record, context, copy)
             order = tagged_hash("train-groups", self._seed, miner.hotkey)
             miner.numbers, miner.submission = list(shuffled(opened.credited_groups, order)), opened
-        submission = miner.submission
-        group = submission.group(miner.numbers[miner.turns])
-        slots = range(len(group.episodes))  # whose tools run here, and hold up no other miner
-        return submission, self.context.task.replayed(submission.assignment, [(group, slots)])[0]
+        submission, number = miner.submission, miner.numbers[miner.turns]
+        if not self.context.policy.episode:
+            return submission, submission.group(number)
+        if number not in miner.ahead:
+            miner.ahead = self._replayed(submission, miner.numbers[miner.turns :])
+        return submission, miner.ahead.pop(number)
+
+    def _replayed(self, submission: Submission, numbers: Sequence[int]) -> dict[int, Group]:
+        """Replay the first of these groups, and a few more at once, since tools take time.
+
+        They run beside the reads, so that a slow one holds up no other miner.
+        """
+        groups = [submission.group(numbers[0])]
+        with suppress(MalformedError, OutageError):  # which that group's own turn will raise
+            for number in numbers[1 : _REPLAYED_GROUPS // len(self._sealed)]:
+                groups.append(submission.group(number))
+        whole = [(group, range(len(group.episodes))) for group in groups]
+        return {g.number: g for g in self.context.task.replayed(submission.assignment, whole)}
 
     def _may_go_on(self, miner: Miner, share: float) -> bool:
         """Return whether a miner has groups and budget left."""

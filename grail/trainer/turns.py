@@ -29,6 +29,7 @@ class Miner:
     numbers: list[int] = field(default_factory=list)  # its groups, in the seed's order
     read: Future[tuple[Submission, Group]] | None = None  # for its next turn
     read_at: float = 0
+    ahead: dict[int, Group] = field(default_factory=dict)  # an agent's next groups, replayed
     turns: int = 0
     flat: int = 0
     spoiled: int = 0
