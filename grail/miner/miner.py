@@ -19,7 +19,7 @@ from grail.generate.rollouts import GroupRequest, claim_rewards, play, schedule
 from grail.memory.sizes import Work
 from grail.miner.feedback import Feedback, Sealed
 from grail.miner.pace import ChainClock, Pace
-from grail.miner.probe import probe
+from grail.miner.probe import probe, require_trainers_draws
 from grail.miner.prover import ProofJob, ProofResult, run_job, with_evidence
 from grail.miner.prover_pool import ProofBatcher, ProverPool
 from grail.miner.rig import Rig
@@ -297,6 +297,8 @@ class Miner:
                     load.result()
                 if self.engine.needs_probe:
                     probe(self.engine, self._prove if proves else _replay_on_cpu, task, folder)
+            if self.engine.needs_probe:  # the embedded engine has compared its own logprobs
+                require_trainers_draws(self.engine, folder)
         except (ConfigError, WorkerError) as error:
             if self._proven is None:
                 raise SetUpError(f"the pipeline cannot start: {error}") from None

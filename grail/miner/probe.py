@@ -9,8 +9,10 @@ from grail.envs.task import Task
 from grail.generate.engine import Engine, EngineError, SamplingParams
 from grail.generate.rollouts import generate_tokens
 from grail.miner.prover import ProofJob, ProofResult
+from grail.model.canary import SEED, Canary
 from grail.proof.v6 import ProofV6
 from grail.protocol.episode import Call, Noise, Tokens
+from grail.protocol.errors import OutageError
 from grail.protocol.hashing import tagged_int
 from grail.protocol.policy import Sampling
 from grail.protocol.seeds import Assignment
@@ -21,6 +23,8 @@ _SEEDS = [tagged_int("probe", n) for n in range(8)]
 _PROMPT_TOKENS = 128  # the replay may be on a CPU
 _CLEAR_MISS = 0.25  # a margin that drift seldom reaches
 _MOST_MISSES = 0.1
+_CANARY_SAMPLING = _SAMPLING.model_copy(update={"max_tokens": 1, "temperature": 1.0})
+_MOST_OTHER_DRAWS = 0.3  # of the canary's. Drift changes a few in a hundred
 
 
 def probe(
@@ -63,3 +67,18 @@ def probe(
             "checkpoint, unquantised, and let no other client send it greedy or top-k requests"
         )
     raise EngineError(f"{missed:.0%} of the engine's tokens are not the seeded draw: {cause}")
+
+
+def require_trainers_draws(engine: Engine, folder: Path) -> None:
+    """Raise `OutageError` unless a server draws as the trainer did, along a checkpoint's canary."""
+    if not (canary := Canary.read(folder)):
+        return
+    tokens, expected = np.array(canary.tokens, np.int32), canary.draws(engine.noise)[::2]
+    asked = [(tokens[:end], [SEED]) for end in range(1, len(tokens), 2)]
+    drawn = generate_tokens(engine, asked, SamplingParams(_CANARY_SAMPLING, frozenset()))
+    others = sum(int(own[0]) != token for [own], token in zip(drawn, expected, strict=True))
+    if others > _MOST_OTHER_DRAWS * len(expected):
+        raise OutageError(
+            f"{others} of the engine's {len(expected)} draws on a fixed text are not the "
+            "trainer's: restart the server, unquantised, and check that it supports this model"
+        )

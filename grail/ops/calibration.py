@@ -22,6 +22,7 @@ from grail.generate.engine import Engine, SamplingParams
 from grail.generate.launch import EnginePlan
 from grail.generate.rollouts import GroupRequest, claim_rewards, generate_tokens
 from grail.generate.torch_engine import TorchEngine
+from grail.memory.sizes import Shape
 from grail.miner.prover import prove, with_evidence
 from grail.model.device import DeviceConfig
 from grail.model.files import resolve_model
@@ -51,6 +52,8 @@ _CHEAT_TOKENS = 64
 _HEADROOM = {"margin": 2, "mean_margin": 4, "sketch_error": 2, "outlier_rate": 4}
 _BOUNDS = TOLERANCE_BOUNDS | {"outlier_rate": OUTLIER_RATE_BOUNDS}
 _UNSEEN_OUTLIERS = 3  # a rate that predicts more than this would hardly have given none
+_TAIL = 1e-3  # the share of a mixture's margins that are left to the outlier rate
+_GROSS_MARGIN = 8  # limits, over which one token rejects its episode
 _BRIEF_TOKENS = 16  # the longest of the other rollouts, beside those that are made long
 _AUDITS = 200  # of each size, for the credit that a scenario loses
 _QUANTISERS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -196,17 +199,13 @@ class Calibration:
     device: str
     policy: Policy
     results: list[ScenarioResult]
+    margins: Sequence[Floats]  # each honest scenario's, at temperature 1
+    has_experts: bool = False
 
     @property
     def tolerances(self) -> dict[str, float]:
         """The proposal: what honest drift needs, rounded up to two digits and within bounds."""
-        proposal = {}
-        for name, needed in self._needs().items():
-            unit = 10 ** (math.floor(math.log10(needed)) - 1)
-            proposal[name] = min(
-                _BOUNDS[name][1], float(f"{math.ceil(needed / unit - 1e-9) * unit:.2g}")
-            )
-        return proposal
+        return {name: _proposed(name, needed) for name, needed in self._needs().items()}
 
     @property
     def over_bounds(self) -> list[str]:
@@ -242,15 +241,31 @@ class Calibration:
         }
 
     def _needs(self) -> dict[str, float]:
-        honest = [result for result in self.results if result.honest]
+        """The others are measured against the margin that is proposed.
 
-        def seen(name: str) -> float:
-            if name != "outlier_rate":
-                return max(float(getattr(result, name)) for result in honest)
-            outliers = sum(result.outliers for result in honest) + _UNSEEN_OUTLIERS
-            return outliers / sum(result.tokens for result in honest)
+        A token that changes its expert has a margin far beyond the rest. Where the revision allows
+        outliers, the margin leaves that tail to them, and only keeps it from being gross.
+        """
 
-        return {name: max(_BOUNDS[name][0], _HEADROOM[name] * seen(name)) for name in self.in_force}
+        def need(name: str, seen: float) -> float:
+            return max(_BOUNDS[name][0], _HEADROOM[name] * float(seen))
+
+        pooled = np.concatenate(self.margins)
+        seen = {"margin": float(pooled.max())}
+        if self.has_experts and "outlier_rate" in self.in_force:
+            bulk = max(float(np.quantile(each, 1 - _TAIL)) for each in self.margins)
+            seen["margin"] = max(bulk, seen["margin"] / _GROSS_MARGIN)
+        margin = _proposed("margin", need("margin", seen["margin"]))
+        seen["mean_margin"] = max(float(each.clip(max=margin).mean()) for each in self.margins)
+        seen["outlier_rate"] = (int((pooled > margin).sum()) + _UNSEEN_OUTLIERS) / len(pooled)
+        seen["sketch_error"] = max(r.sketch_error or 0 for r in self.results if r.honest)
+        return {name: need(name, seen[name]) for name in self.in_force}
+
+
+def _proposed(name: str, needed: float) -> float:
+    """Round a tolerance up to two digits, within its bound."""
+    unit = 10 ** (math.floor(math.log10(needed)) - 1)
+    return min(_BOUNDS[name][1], float(f"{math.ceil(needed / unit - 1e-9) * unit:.2g}"))
 
 
 def calibrate(
@@ -276,7 +291,7 @@ def calibrate(
     plan = EnginePlan.of(engine, device).beside()
     bf16 = plan.device.model_copy(update={"dtype": "bfloat16"}).activate()
     folder = resolve_model(str(run.origin))
-    task, results = run.task(folder), []
+    task, results, margins = run.task(folder), [], []
     admit(folder)
     with closing(plan.open(log_folder)) as opened:
         server = None if isinstance(opened, TorchEngine) else opened
@@ -291,8 +306,13 @@ def calibrate(
             batches = scenario.batches(groups, size, task.policy.sampling.max_tokens)
             measured = dict(_measure(scenario, task, folder, bf16, batches, seed))
             results.append(_summarize(scenario, measured, task.policy))
+            if not scenario.cheat:
+                margins.append(_margins(measured, task.policy))
+    has_experts = bool(Shape.of_folder(folder).routed)
     name = server.noise if server else "torch"
-    return Calibration(str(run.origin), name, device.device, task.policy, results)
+    return Calibration(
+        str(run.origin), name, device.device, task.policy, results, margins, has_experts
+    )
 
 
 def _measure(
@@ -363,11 +383,17 @@ def _verify(
             )
 
 
+def _margins(measured: Mapping[Group, Sequence[Measurement]], policy: Policy) -> Floats:
+    """Return every token's margin, at temperature 1."""
+    margins = np.concatenate([each.margins for group in measured.values() for each in group])
+    return margins * np.float32(policy.sampling.temperature)
+
+
 def _summarize(
     scenario: Scenario, measured: Mapping[Group, Sequence[Measurement]], policy: Policy
 ) -> ScenarioResult:
     measurements = [each for group in measured.values() for each in group]
-    margins = np.concatenate([each.margins for each in measurements]) * policy.sampling.temperature
+    margins = _margins(measured, policy)
     sketches = [each.sketch_error for each in measurements if each.sketch_error is not None]
     logprobs = [each.logprob_error for each in measurements if each.logprob_error is not None]
     verdicts = [each.verdict for each in measurements]

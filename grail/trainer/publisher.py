@@ -186,7 +186,8 @@ class Publisher:
     def _publish(self, snapshot: Snapshot) -> Parent:
         self.data.publish(snapshot.policy)
         try:
-            return publish_checkpoint(self._subnet, snapshot, self._parent, self._needs_anchor)
+            whole = snapshot.with_canary()
+            return publish_checkpoint(self._subnet, whole, self._parent, self._needs_anchor)
         except DamagedSnapshotError:
             raise
         except Exception:  # files that are damaged or gone fail in many ways

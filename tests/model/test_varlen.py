@@ -22,7 +22,7 @@ KINDS = [
 ]
 
 
-def formula(query, key, value, shapes, scale, is_causal):
+def formula(query, key, value, shapes, scale, is_causal, window=None, softcap=None, sinks=None):
     """Returns outputs and logsumexps. `shapes` has each sequence's queries, start and keys."""
     key, value = (
         x.double().repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value)
@@ -30,9 +30,14 @@ def formula(query, key, value, shapes, scale, is_causal):
     outputs, totals = [], []
     for own, (rows, start, keys) in zip(query.split([s[0] for s in shapes]), shapes, strict=True):
         scores = scale * torch.einsum("qhd,khd->hqk", own.double(), key[start : start + keys])
+        scores = softcap * (scores / softcap).tanh() if softcap else scores
+        if window:
+            scores = scores + torch.full_like(scores, -torch.inf).tril(keys - rows - window)
         if is_causal:
             scores = scores + torch.full_like(scores, -torch.inf).triu(keys - rows + 1)
-        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(2), value[start : start + keys]))
+        sunk = [] if sinks is None else [sinks.double()[:, None, None].expand(-1, rows, 1)]
+        weights = torch.cat([scores, *sunk], 2).softmax(2)[:, :, :keys]
+        outputs.append(torch.einsum("hqk,khd->qhd", weights, value[start : start + keys]))
         totals.append(scores.logsumexp(2).T)
     return torch.cat(outputs), torch.cat(totals)
 
@@ -42,7 +47,8 @@ def by_offsets(query, key, value, by_query, by_key, max_q, max_k, scale, **optio
     assert by_query.dtype == by_key.dtype == torch.int32
     shapes = torch.stack((by_query.diff(), by_key[:-1], by_key.diff()), 1).tolist()
     assert all(rows <= max_q and (keys <= max_k or not rows) for rows, _, keys in shapes)
-    output, totals = formula(query, key, value, shapes, scale, "window_size" in options)
+    window = options.get("window_size", (-1, 0))[0] + 1
+    output, totals = formula(query, key, value, shapes, scale, "window_size" in options, window)
     return (output.float(), totals.T.float()) if "return_aux" in options else output.float()
 
 
@@ -89,6 +95,25 @@ def test_causal_attention_and_its_gradients(set_up, lengths):
         )
     )
     assert_near(ours, expected, dtype)
+
+
+@pytest.mark.parametrize("asked", ["window", "softcap", "sinks", "window softcap sinks"])
+def test_windows_caps_and_sinks_and_their_gradients(set_up, asked):
+    (attention, dtype), shapes = set_up, [(1, 0, 9), (300, 9, 330), (7, 339, 47)]
+    tensors, spans = inputs(shapes, 6, attention.device, dtype)
+    sinks, weights = torch.randn(6).to(tensors[0]).requires_grad_(), torch.randn_like(tensors[0])
+    given = {n: {"window": 20, "softcap": 2, "sinks": sinks}[n] for n in asked.split()}
+    leaves, params = tensors + [sinks] * ("sinks" in given), AttentionParams(0.2, **given)
+    ours, expected = (
+        [output, *torch.autograd.grad((output * weights).sum(), leaves)]
+        for output in (
+            attention.attend(*tensors, spans, params),
+            formula(*tensors, shapes, 0.2, True, **given)[0],
+        )
+    )
+    assert_near(ours, expected, dtype)
+    with torch.no_grad():
+        assert_near([attention.attend(*tensors, spans, params)], expected[:1], dtype)
 
 
 @pytest.mark.parametrize("seed", range(5))

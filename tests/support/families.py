@@ -1,5 +1,10 @@
 """Tiny random models of each family, with what sets it apart switched on."""
 
+import json
+
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+from grail.model.language_model import BUILDING
 from tests.support.models import write_tiny_model
 
 WINDOW = 12
@@ -73,3 +78,22 @@ FAMILIES = MAIN | OTHERS
 def write_family(folder, family, seed=0, **overrides):
     settings = {"pad_token_id": None} | FAMILIES[family] | overrides
     return write_tiny_model(folder, family, seed, **settings)
+
+
+def write_with_vision(folder, family):
+    """A model as Qwen3.5 and Gemma 3 are published: its text part beside a vision tower."""
+    text = json.loads((write_family(folder, f"{family}_text") / "config.json").read_text())
+    shape = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4, "image_size": 8}
+    shape |= {"depth": 1, "num_heads": 2, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text.pop("final_logit_softcapping", None)  # which only Gemma's text model applies
+    config = AutoConfig.for_model(
+        family,
+        text_config=text,
+        vision_config=shape | {"out_hidden_size": 64, "num_position_embeddings": 4},
+        mm_tokens_per_image=1,
+        eos_token_id=text["eos_token_id"],
+        tie_word_embeddings=False,
+    )
+    with BUILDING:
+        AutoModelForImageTextToText.from_config(config).bfloat16().save_pretrained(folder)
+    return folder
