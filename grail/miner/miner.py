@@ -72,6 +72,7 @@ class Miner:
         self._prefetch: Future[None] | None = None
         self._sealing: Future[None] | None = None
         self._proven: str | None = None  # the last run that the pipeline was seen to work on
+        self._compared: Path | None = None  # the last checkpoint whose canary a server drew
 
     def run(self) -> NoReturn:
         """Mine every window from now on, but for one that is already sealed."""
@@ -297,8 +298,10 @@ class Miner:
                     load.result()
                 if self.engine.needs_probe:
                     probe(self.engine, self._prove if proves else _replay_on_cpu, task, folder)
-            if self.engine.needs_probe:  # the embedded engine has compared its own logprobs
+            # The embedded engine has compared its own logprobs.
+            if self.engine.needs_probe and folder != self._compared:
                 require_trainers_draws(self.engine, folder)
+                self._compared = folder
         except (ConfigError, WorkerError) as error:
             if self._proven is None:
                 raise SetUpError(f"the pipeline cannot start: {error}") from None

@@ -94,8 +94,8 @@ class Learner:
                 is_base = lora and reference == folder
                 self._reference = self.model if is_base else self._load_model(reference, False)
             self._teacher = self._load_model(teacher, learns=False) if teacher else None
-            vocabulary, masters = self.model.module.config.vocab_size, self.model.masters
-            if self._reference and self._reference.module.config.vocab_size != vocabulary:
+            vocabulary, masters = _vocabulary(self.model), self.model.masters
+            if self._reference and _vocabulary(self._reference) != vocabulary:
                 raise ConfigError(
                     "the reference model has another vocabulary: change GRAIL_REF_MODEL_ID"
                 )
@@ -315,6 +315,10 @@ class Learner:
         gap = logprobs - sampled
         parts = (loss, entropy, kl, clipped, gap.abs(), ratios(gap), teacher_kl)
         return loss, torch.stack([part.detach().sum(dtype=torch.float64) for part in parts])
+
+
+def _vocabulary(model: ParallelModel) -> int:
+    return int(model.module.config.get_text_config().vocab_size)
 
 
 def _first_cause(error: CheckpointException) -> str:

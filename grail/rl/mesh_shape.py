@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from transformers import AutoConfig
-
+from grail.model.files import CONFIG_FILE, parse_config, read_json
+from grail.model.language_model import empty_module
+from grail.model.recurrence import recurrent_layers
 from grail.protocol.errors import ConfigError
 from grail.rl.config import TrainConfig
 
@@ -68,7 +69,7 @@ class MeshShape:
         """Raise `ConfigError` unless the model in a folder can be split so."""
         if not self.describe():
             return
-        model = AutoConfig.from_pretrained(folder).get_text_config()
+        model = parse_config(read_json(folder / CONFIG_FILE)).get_text_config()
         family, tp, cp, ep, pp = repr(model.model_type), self.tp, self.cp, self.ep, self.pp
         for kind in ("tp", "ep", "pp"):
             if (degree := getattr(self, kind)) > 1 and not getattr(
@@ -79,7 +80,12 @@ class MeshShape:
                     f"{_named(**{kind: degree})} cannot split a model of type {family}, in which "
                     f"transformers has no {lacks}: unset it"
                 )
-        heads = model.num_attention_heads
+        if cp > 1 and any(recurrent_layers(empty_module(read_json(folder / CONFIG_FILE)))):
+            raise ConfigError(
+                f"{_named(cp=cp)} cannot split a model of type {family}, whose recurrent layers "
+                "need a whole sequence: unset it"
+            )
+        heads = getattr(model, "num_attention_heads", 0)
         _require_divisor(getattr(model, "num_key_value_heads", heads), "key and value heads", tp=tp)
         _require_divisor(heads, "attention heads", cp=cp, tp=tp)
         if ep > 1:

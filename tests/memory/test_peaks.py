@@ -7,6 +7,7 @@ from grail.memory.sizes import Work
 from grail.model.device import FreeMemory
 from grail.rl.config import TrainConfig
 from grail.rl.workers import open_workers
+from tests.support.families import write_family
 from tests.support.models import CPU, CPU_BF16, write_tiny_model
 
 SIZES = {
@@ -66,6 +67,16 @@ def test_one_of_two_ranks_peaks_where_it_planned(models, pair, model, strategy, 
     rehearsal = Rehearsal(models[model], pair, **SIZES | {"config": config})
     # Now and then gloo frees a buffer on its own thread, where the profiler does not see it.
     assert_close(min((rehearsal.measure(role) for _ in range(3)), key=lambda f: f["peak_bytes"]))
+
+
+@pytest.mark.parametrize(
+    "role", ["validator", "engine", "learner", "learner_without_checkpointing"]
+)
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "qwen3_5_text"])
+def test_experts_sinks_and_recurrent_layers_are_planned_for(tmp_path, family, role):
+    folder = write_family(tmp_path, family, hidden_size=128)
+    figures = measure_memory(folder, CPU_BF16, (role,), **SIZES)[role]
+    assert 0.9 < figures["planned_bytes"] / figures["peak_bytes"] < 1.4
 
 
 def test_a_role_that_does_not_fit_is_not_run(models, monkeypatch):

@@ -12,7 +12,7 @@ from grail.model.files import CANARY_FILE
 from grail.model.stored import StoredWeights
 from grail.model.varlen import VarlenAttention
 from grail.protocol.errors import MissingObjectError, OutageError
-from tests.support.engine_server import APIS, EngineServer, attached
+from tests.support.engine_server import EngineServer, attached
 from tests.support.models import CPU_BF16, loaded, write_tiny_model
 from tests.support.net import Net
 
@@ -71,14 +71,16 @@ def test_a_node_with_a_wrong_kernel_neither_mines_nor_judges(net, monkeypatch):
     assert audit.credit > 0 and audit.failure is None
 
 
-@pytest.mark.parametrize("kind", APIS)
-def test_a_server_that_kept_other_weights_does_not_mine(net, tiny, tmp_path, kind):
-    with closing(EngineServer(kind, tiny)) as server, closing(attached(server)) as engine:
+def test_a_server_that_kept_other_weights_does_not_mine(net, tiny, tmp_path):
+    with closing(EngineServer("vllm", tiny)) as server, closing(attached(server)) as engine:
         miner = replace(net.miner("miner"), engine=engine)
         miner.prepare(30)
-        server.model = loaded(write_tiny_model(tmp_path / "other", seed=1))
+        server.model.load = lambda folder: None
+        net.new_trainer(gen_temperature=0.9)
+        net.ledger.advance(60)
+        server.model.module = loaded(write_tiny_model(tmp_path / "other", seed=1)).module
         with pytest.raises(OutageError, match="draws on a fixed text are not the trainer's"):
-            miner.prepare(30)
+            miner.prepare(60)
 
 
 def test_revision_1_has_none_since_released_nodes_refuse_the_file(tmp_path, tiny, provers):
