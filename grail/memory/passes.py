@@ -20,6 +20,7 @@ from grail.rl.pipeline import RUN_PER_STAGE
 _FP32 = 4
 _BF16 = 2
 _REFINED_ROWS = 9  # of the head, which a CPU scores again for each token
+_SCAN_CHUNK = 64  # a recurrent layer fills each run up to a multiple of this
 _SCRATCH_BYTES = 3_000_000  # a CPU upcasts and draws in pieces that stay in its cache
 
 
@@ -178,7 +179,8 @@ def _backward(
     layer = tokens * saved + keys * 2 * shape.keys * (_FP32 if is_cpu else size)
     if shape.recurrent_bytes:  # which such a layer keeps in place of attention's
         common = shape.norms * norm + size * (4 * shape.mlp + 2 * shape.routed * hidden)
-        recurrent = tokens * (common + shape.recurrent_bytes)
+        filled = tokens + tokens * (chunk.episodes + 1) * _SCAN_CHUNK // 2 // chunk.fed_tokens
+        recurrent = tokens * common + filled * shape.recurrent_bytes
     else:
         recurrent = layer
     if config.recomputes(device.device):

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
 from threading import Event
+from pathlib import Path
 from typing import NoReturn
 
 from grail.checkpoint.feed import Checkpoint, CheckpointFeed
