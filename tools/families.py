@@ -30,7 +30,7 @@ def check(family: str, folder: Path) -> dict[str, bool]:
     origin = write_family(folder / "origin", family)
     flags = ("--revision", 2, "--env", "open_ended", "--miners", 1, "--windows", WINDOWS)
     run("localnet", "--dir", "run", "--model", origin, *flags, folder=folder)
-    run("checkpoint", "export", "run", "-o", "trained", folder=folder)
+    run("checkpoint", "export", "--local-dir", "run", "-o", "trained", folder=folder)
     summary = json.loads((folder / "run" / "summary.json").read_text())
     honest, cheat = summary["miners"]
     mined = {c["weights_hash"] for c in summary["checkpoints"] if c["window"] <= 30 * WINDOWS}

@@ -58,7 +58,7 @@ def generating(shape: Shape, device: DeviceConfig, work: Work, groups: int) -> P
     step = max(layer, prompt, _logits(shape, device, groups * work.episodes))
     states = groups * work.episodes * shape.state_bytes
     # A step joins one layer's states, and its formula makes a few more of their size.
-    step = max(step, 4 * states // max(1, shape.layers - shape.attention_layers))
+    step = max(step, 6 * states // max(1, shape.layers - shape.attention_layers))
     return Plan(working=Counter({"KV cache": shape.attention_layers * layer + states + step}))
 
 

@@ -9,8 +9,8 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
-from threading import Event
 from pathlib import Path
+from threading import Event
 from typing import NoReturn
 
 from grail.checkpoint.feed import Checkpoint, CheckpointFeed

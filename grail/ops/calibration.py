@@ -32,6 +32,7 @@ from grail.model.varlen import AttentionParams, VarlenAttention
 from grail.network.wallet import Hotkey
 from grail.proof import PROOFS, proof_for
 from grail.proof.base import logprob_error, raw_logprobs
+from grail.proof.draw import GROSS_MARGIN
 from grail.proof.v6 import challenged_positions, compare_sketch
 from grail.protocol.constants import MAINNET
 from grail.protocol.episode import Call, Episode, Floats, Group
@@ -53,7 +54,6 @@ _HEADROOM = {"margin": 2, "mean_margin": 4, "sketch_error": 2, "outlier_rate": 4
 _BOUNDS = TOLERANCE_BOUNDS | {"outlier_rate": OUTLIER_RATE_BOUNDS}
 _UNSEEN_OUTLIERS = 3  # a rate that predicts more than this would hardly have given none
 _TAIL = 1e-3  # the share of a mixture's margins that are left to the outlier rate
-_GROSS_MARGIN = 8  # limits, over which one token rejects its episode
 _BRIEF_TOKENS = 16  # the longest of the other rollouts, beside those that are made long
 _AUDITS = 200  # of each size, for the credit that a scenario loses
 _QUANTISERS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -254,7 +254,7 @@ class Calibration:
         seen = {"margin": float(pooled.max())}
         if self.has_experts and "outlier_rate" in self.in_force:
             bulk = max(float(np.quantile(each, 1 - _TAIL)) for each in self.margins)
-            seen["margin"] = max(bulk, seen["margin"] / _GROSS_MARGIN)
+            seen["margin"] = max(bulk, seen["margin"] / GROSS_MARGIN)
         margin = _proposed("margin", need("margin", seen["margin"]))
         seen["mean_margin"] = max(float(each.clip(max=margin).mean()) for each in self.margins)
         seen["outlier_rate"] = (int((pooled > margin).sum()) + _UNSEEN_OUTLIERS) / len(pooled)

@@ -21,7 +21,7 @@ from grail.protocol.verdict import Breach, Findings
 
 _FALSE_REJECTION = 1e-4  # the chance that an episode has more outliers than its rate explains
 # A margin of this many limits is no outlier of drift, however few there are.
-_GROSS_MARGIN = 8
+GROSS_MARGIN = 8
 
 
 @dataclass(frozen=True)
@@ -91,8 +91,8 @@ class DrawProof(Proof):
         elif passed := self._drawn_stops(scores, outliers):
             worst = passed[0]
             detail, value, bound = "passes over a stop, margin", margins[worst], limit
-        elif margins[worst] > _GROSS_MARGIN * limit:
-            detail, value, bound = "margin", margins[worst], _GROSS_MARGIN * limit
+        elif margins[worst] > GROSS_MARGIN * limit:
+            detail, value, bound = "margin", margins[worst], GROSS_MARGIN * limit
         else:
             return {"draw": None}
         breach = Breach(
@@ -101,7 +101,7 @@ class DrawProof(Proof):
             value=float(value),
             limit=bound,
             position=worst,
-            conclusive=self._is_fabricated(scores, _GROSS_MARGIN, lengths),
+            conclusive=self._is_fabricated(scores, GROSS_MARGIN, lengths),
         )
         return {"draw": breach}
 

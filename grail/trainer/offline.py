@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from grail.envs.task import Task
+from grail.generate.admission import admit_all
 from grail.generate.config import EngineConfig
 from grail.generate.diagnosis import warn_if_unrewarded
 from grail.generate.engine import Engine
@@ -175,6 +176,7 @@ class OfflineLoop:
         samples = run.config.evaluated_samples
         training = Training.of(trainer, policy, source, used, samples, teacher)
         training.offline(engine_groups, self._scores_rounds).require(trainer.workers)
+        admit_all(source, used, teacher)
         trainer.start(run_id, source, used, teacher=teacher, adapter=run.adapter)
         trainer.resume()
         (folder / EVENTS_FILE).touch()  # which marks the folder as a run's

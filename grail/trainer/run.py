@@ -20,7 +20,7 @@ from grail.envs.task import Task
 from grail.generate.engine import Engine
 from grail.generate.evaluate import CutShortError, evaluate
 from grail.model.adapter import ADAPTER_WEIGHTS_FILE, Adapter, resolve_base
-from grail.model.files import CONFIG_FILE, TOKENIZER_FILES, read_json
+from grail.model.files import CONFIG_FILE, TOKENIZER_FILES, read_json, text_config
 from grail.model.tokenizer import Tokenizer
 from grail.network.subnet import Subnet
 from grail.protocol.errors import ConfigError
@@ -160,7 +160,7 @@ class Run:
         return task
 
     def _open(self, folder: Path, config: RunConfig, mix: Mix) -> Task:
-        model, longest = read_json(folder / CONFIG_FILE), config.trainer_max_length
+        model, longest = text_config(read_json(folder / CONFIG_FILE)), config.trainer_max_length
         context = model.get("max_position_embeddings")
         context = min(longest, context) if isinstance(context, int) else longest
         has_agents = any(defines_play(kind_of(spec)) for spec in mix.specs)
@@ -242,7 +242,7 @@ def origin_id(origin: str | int | None) -> str:
 
 def model_files(folder: Path, chat_template: str) -> dict[str, bytes]:
     """Return the files that go beside the trained weights of the model in `folder`."""
-    from grail.model.language_model import read_config  # imports torch
+    from grail.model.stored import read_config  # imports torch
 
     # The tokenizer's files keep their exact bytes, which the policy's digest covers.
     files = {n: (folder / n).read_bytes() for n in TOKENIZER_FILES if (folder / n).exists()}

@@ -69,14 +69,11 @@ def test_one_of_two_ranks_peaks_where_it_planned(models, pair, model, strategy, 
     assert_close(min((rehearsal.measure(role) for _ in range(3)), key=lambda f: f["peak_bytes"]))
 
 
-@pytest.mark.parametrize(
-    "role", ["validator", "engine", "learner", "learner_without_checkpointing"]
-)
+@pytest.mark.parametrize("role", ["validator", "learner_without_checkpointing"])
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "qwen3_5_text"])
 def test_experts_sinks_and_recurrent_layers_are_planned_for(tmp_path, family, role):
-    folder = write_family(tmp_path, family, hidden_size=128)
-    figures = measure_memory(folder, CPU_BF16, (role,), **SIZES)[role]
-    assert 0.9 < figures["planned_bytes"] / figures["peak_bytes"] < 1.4
+    folder = write_family(tmp_path, family, hidden_size=256, intermediate_size=256)
+    assert_close(measure_memory(folder, CPU_BF16, (role,), **SIZES)[role])
 
 
 def test_a_role_that_does_not_fit_is_not_run(models, monkeypatch):

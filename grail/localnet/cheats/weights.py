@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from grail.miner.miner import Miner
-from grail.model.files import weight_files
+from grail.model.files import CANARY_FILE, weight_files
 from grail.model.quantization import is_layer_matrix, rounded, rounded_to_fp8
 from grail.protocol.episode import Group
 from grail.window import WindowContext
@@ -34,9 +34,8 @@ class _OtherWeights(Miner):
         target = root / context.checkpoint.digest
         if not target.exists():
             shutil.rmtree(root, ignore_errors=True)
-            partial = shutil.copytree(
-                source, root / "partial", ignore=shutil.ignore_patterns("*.safetensors")
-            )
+            left_out = shutil.ignore_patterns("*.safetensors", CANARY_FILE)
+            partial = shutil.copytree(source, root / "partial", ignore=left_out)
             torch.manual_seed(0)
             for file in weight_files(source):
                 tensors = load_file(file).items()
