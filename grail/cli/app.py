@@ -11,7 +11,7 @@ import typer
 from typer import Option
 
 from grail import __version__
-from grail.cli import bench, calibrate, checkpoint, env, evaluate, inspect, localnet, roles
+from grail.cli import bench, calibrate, checkpoint, env, evaluate, inspect, localnet, roles, sft
 from grail.protocol.errors import ConfigError, GrailError
 from grail.runtime.process import end_with_parent
 from grail.runtime.signals import exit_on_sigterm, interrupt_main_thread
@@ -29,6 +29,7 @@ app.command(epilog=localnet.EPILOG)(localnet.localnet)
 app.command()(inspect.verify)
 app.command()(calibrate.calibrate)
 app.add_typer(roles.app)
+app.command()(sft.sft)
 app.add_typer(inspect.app)
 app.add_typer(env.app)
 app.add_typer(evaluate.app)
@@ -53,7 +54,7 @@ def common(
 ) -> None:
     """Set up logging, before any command."""
     command = context.invoked_subcommand or "grail"
-    usual = logging.INFO if command in ("mine", "validate", "train") else logging.WARNING
+    usual = logging.INFO if command in ("mine", "validate", "train", "sft") else logging.WARNING
     configure_logging(command, max(logging.DEBUG, usual - 10 * verbose))
     if exit_with_stdin:
         end_with_parent(interrupt_main_thread)

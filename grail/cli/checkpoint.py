@@ -93,6 +93,9 @@ def export(
     local_dir: LocalDir = None,
     public: Public = None,
     trainer: Trainer = None,
+    adapter: Annotated[
+        bool, Option("--adapter", help="Of a LoRA run, write the adapter alone, as a PEFT folder.")
+    ] = False,
     config: Config = None,
 ) -> None:
     """Write a checkpoint as a Hugging Face folder, and print its weights hash."""
@@ -100,7 +103,13 @@ def export(
 
     output = outputs.checked_output(output, outputs.MODEL)
     settings = load_settings(Settings, config, local_dir=local_dir, trainer_hotkey=trainer)
-    if public is None:
+    if adapter and public:
+        raise ConfigError("--public has merged weights alone: leave out --adapter")
+    if adapter:
+        folder, weights_hash = _kept_adapter(settings, window)
+        checkpoints.export_adapter(folder, output)
+        print(weights_hash)
+    elif public is None:
         checkpoint = checkpoints.fetch_window(*_announced(settings), window)
         checkpoints.export(checkpoint, output)
         print(checkpoint.manifest.weights_hash)
@@ -140,6 +149,36 @@ def _announced(settings: Settings) -> tuple["CheckpointFeed", "Lineage"]:
     subnet = connect_reader(settings)
     feed = open_feed(settings, subnet)
     return feed, feed.as_of(subnet.chain.finalized())
+
+
+def _kept_adapter(settings: Settings, window: int | None) -> tuple[Path, str]:
+    """Find an adapter, which is never published, and the hash of the weights that it merges to."""
+    from grail.checkpoint.feed import published_for
+    from grail.checkpoint.weights import Weights
+    from grail.localnet.plan import PLAN_FILE, TRAINER, RunFolder
+    from grail.node.state import state_folder
+    from grail.trainer.adapters import KeptAdapters
+    from grail.trainer.experiment import ADAPTER_FOLDER, MODEL_FOLDER, is_offline_run
+
+    if (run := settings.local_dir) and is_offline_run(run):
+        if window is not None:
+            raise ConfigError("an offline run keeps only its last adapter: leave out --window")
+        if not (run / ADAPTER_FOLDER).is_dir():
+            raise ConfigError(f"{run} has no adapter: a run with GRAIL_LORA_RANK ends with one")
+        return run / ADAPTER_FOLDER, Weights.open(run / MODEL_FOLDER).hash()
+    lineage = _announced(settings)[1]
+    chosen = lineage.read(lineage.newest) if window is None else published_for(lineage, window)
+    state = state_folder(settings, "trainer", lineage.trainer)
+    if run and not settings.state_dir and (run / PLAN_FILE).exists():
+        state = RunFolder(run).state(TRAINER)
+    weights_hash = chosen.manifest.weights_hash
+    try:
+        return KeptAdapters(state).read(weights_hash)[0].folder, weights_hash
+    except ConfigError as error:
+        raise ConfigError(
+            f"{error}: only a LoRA trainer has those of its newest checkpoints. Run this on its "
+            "host, with its GRAIL_STATE_DIR"
+        ) from None
 
 
 def _public(folder: Path, trainer: str) -> "PublicCheckpoints":

@@ -39,6 +39,7 @@ class EnginePlan:
     device: DeviceConfig
     name: EngineName
     layout: Layout | None  # for a policy that has proofs. None on a CPU
+    is_collective: bool = False  # whether servers get weights from our memory
 
     @classmethod
     def of(cls, config: EngineConfig, device: DeviceConfig) -> "EnginePlan":
@@ -110,6 +111,18 @@ class EnginePlan:
         _require_flash_attention(self.device, own)
         return replace(self, device=self.device.on(f"cuda:{own.start}"), layout=layout)
 
+    def with_collectives(self) -> "EnginePlan":
+        """Return the plan for servers that take broadcasts. Raises `ConfigError` if they cannot."""
+        if self.name == "torch":
+            problem = "the torch engine is no server: pass --engine sglang or vllm"
+        elif self.name == "vllm" and self.device.device == "cpu":
+            problem = "vLLM takes weights only over NCCL: train on a GPU"
+        elif self.layout and self.layout.shared:
+            problem = "NCCL cannot join two processes on one GPU: give the server its own"
+        else:
+            return replace(self, is_collective=True)
+        raise ConfigError(f"{problem}, or set GRAIL_TRAINER_WEIGHT_SYNC=file")
+
     @property
     def own_gpus(self) -> int | None:
         """How many GPUs the servers that we launch leave to our models. None without those."""
@@ -157,12 +170,13 @@ class EnginePlan:
         """Return one of a layout's servers, not yet started. `number` names its log."""
         names = os.environ.get("CUDA_VISIBLE_DEVICES")
         usual = _SHARED_MEMORY_FRACTION if layout.shared else _MEMORY_FRACTION
+        transfer = [VLLM.TRANSFER_FLAG] if self.is_collective and self.name == "vllm" else []
         options = LaunchOptions(
             python=self._python,
             gpus=tuple(names.split(",")[gpu].strip() if names else str(gpu) for gpu in gpus),
             memory_fraction=self.config.pipeline_memory_fraction or usual,
             max_running=self.config.pipeline_max_running,
-            arguments=tuple(shlex.split(self.config.pipeline_args)),
+            arguments=(*transfer, *shlex.split(self.config.pipeline_args)),
         )
         process = ServerProcess(options, log_folder / f"engine-{number}.log")
         return _APIS[self.name](Endpoint("")), process

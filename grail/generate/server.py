@@ -14,6 +14,7 @@ from shutil import which
 from threading import Lock
 from typing import Any
 
+from grail.generate.collective import HeldWeights, Sender
 from grail.generate.endpoint import Endpoint, UnavailableError
 from grail.generate.engine import EngineError, SamplingParams
 from grail.generate.layout import attention_heads, is_divisible
@@ -47,15 +48,20 @@ class ServedModel:
     config: dict[str, Any]
     context_length: int
     version: str
+    held: HeldWeights | None = None  # to send, in place of the folder's
 
     @classmethod
-    def of(cls, folder: Path, context_length: int | None) -> "ServedModel":
-        """Describe the model in a folder."""
+    def of(
+        cls, folder: Path, context_length: int | None, held: HeldWeights | None = None
+    ) -> "ServedModel":
+        """Describe the model in a folder, or one of its config with weights that we hold."""
         folder, config = folder.absolute(), read_json(folder / CONFIG_FILE)
         stamps = (file.stat().st_mtime_ns for file in weight_files(folder))
         version = "grail-" + tagged_hash("served", bytes(folder), *stamps).hex()[:16]
+        if held:
+            version = "grail-" + secrets.token_hex(8)
         longest = context_length or text_config(config)["max_position_embeddings"]
-        return cls(folder, config, longest, version)
+        return cls(folder, config, longest, version, held)
 
 
 class CancelScope:
@@ -172,7 +178,7 @@ class Server:
         self.heard = 0.0  # when it last gave tokens
         self.process = process
         self._api, self._changed = api, changed
-        self._requests = CancelScope()
+        self._requests, self._sender = CancelScope(), Sender(api)
         self._wanted: ServedModel | None = None
         self._launched: ServedModel | None = None
         self._closed = self._is_suspect = False
@@ -221,6 +227,7 @@ class Server:
         """End the supervision, and the server too if it is ours."""
         self._closed = True
         call_soon(self._changed.notify)
+        call_soon(self._sender.close)
         if self.process:
             self.process.close()
 
@@ -258,7 +265,10 @@ class Server:
             if not await self._can_serve(self.process, model):
                 await self._launch(self.process, model)
         if not await self._becomes_ready() or await self._api.version() != model.version:
-            await self._api.update(model.folder, model.version)
+            if model.held:
+                await self._sender.send(model.held, model.version)
+            else:
+                await self._api.update(model.folder, model.version)
             if (version := await self._api.version()) != model.version:
                 raise OutageError(f"the engine has weights {version!r:.80}, not {model.version}")
         if self._is_suspect:

@@ -1,6 +1,7 @@
 """The routes and launch commands of SGLang and vLLM."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Protocol
@@ -12,8 +13,8 @@ from grail.generate.engine import EngineError, SamplingParams
 from grail.protocol.episode import Noise
 from grail.protocol.errors import OutageError
 
-_QUICK_SECONDS = 30
-_UPDATE_SECONDS = 600
+QUICK_SECONDS = 30
+UPDATE_SECONDS = 600
 _COMPLETION_SECONDS = 1800
 # SGLang keeps the last few positions of its context for itself, and would clamp the budget.
 _SPARE_POSITIONS = 8
@@ -161,36 +162,44 @@ class SGLang:
     async def require_ready(self) -> None:
         # Not /health: it sends a greedy request, which changes the noise of its whole batch.
         try:
-            await self.endpoint.call("/ready", seconds=_QUICK_SECONDS)
+            await self.endpoint.call("/ready", seconds=QUICK_SECONDS)
         except RefusedError as error:
             if error.status != 404:  # older releases lack the route
                 raise
 
     async def require_alive(self) -> None:
         await self.endpoint.call(
-            "/health", seconds=2 * _QUICK_SECONDS
+            "/health", seconds=2 * QUICK_SECONDS
         )  # a busy server skips its request
 
     async def version(self) -> str | None:
-        data = await self.endpoint.call("/model_info", seconds=_QUICK_SECONDS)
+        data = await self.endpoint.call("/model_info", seconds=QUICK_SECONDS)
         return self.endpoint.parse(_VersionReply, data).weight_version
 
     async def update(self, folder: Path, version: str) -> None:
         body = {"model_path": str(folder), "weight_version": version, "flush_cache": True}
+        async with self.paused(
+            f"The server must be able to read {folder}, and run the same architecture"
+        ):
+            await self.endpoint.call("/update_weights_from_disk", body, seconds=UPDATE_SECONDS)
+
+    @asynccontextmanager
+    async def paused(self, remedy: str) -> AsyncIterator[None]:
+        """Pause for the block, and resume whatever happened. `remedy` is for a refusal in it."""
         try:
             try:
                 await self.endpoint.call(
-                    "/pause_generation", {"mode": "abort"}, seconds=_UPDATE_SECONDS
+                    "/pause_generation", {"mode": "abort"}, seconds=UPDATE_SECONDS
                 )
-                await self.endpoint.call("/update_weights_from_disk", body, seconds=_UPDATE_SECONDS)
+                yield
             finally:
-                await self.endpoint.call("/continue_generation", {}, seconds=_QUICK_SECONDS)
+                await self.endpoint.call("/continue_generation", {}, seconds=QUICK_SECONDS)
         except RefusedError as error:
-            remedy = (
-                "Start the server with --admin-api-key, and give that as GRAIL_PIPELINE_ADMIN_KEY"
-                if error.status in (401, 403)
-                else f"The server must be able to read {folder}, and run the same architecture"
-            )
+            if error.status in (401, 403):
+                remedy = (
+                    "Start the server with --admin-api-key, and give that as "
+                    "GRAIL_PIPELINE_ADMIN_KEY"
+                )
             raise EngineError(f"{error}. {remedy}") from None
 
     async def complete(self, request: Request) -> Response:
@@ -242,6 +251,7 @@ class VLLM:
     """vLLM's token route, and its development routes for weights."""
 
     NAME: ClassVar[Noise] = "vllm"
+    TRANSFER_FLAG: ClassVar[str] = '--weight-transfer-config={"backend":"nccl"}'
 
     endpoint: Endpoint
 
@@ -268,30 +278,36 @@ class VLLM:
         return arguments + [f"--{k}={v}" for k, v in flags.items()], variables
 
     async def require_ready(self) -> None:
-        await self.endpoint.call("/health", seconds=_QUICK_SECONDS)
+        await self.endpoint.call("/health", seconds=QUICK_SECONDS)
         if self.endpoint.parse(_Paused, await self._get("/is_paused")).is_paused:
             raise UnavailableError(f"the engine at {self.endpoint.url} is paused")
 
     async def require_alive(self) -> None:
-        await self.endpoint.call("/health", seconds=_QUICK_SECONDS)
+        await self.endpoint.call("/health", seconds=QUICK_SECONDS)
 
     async def version(self) -> str | None:
         return self.endpoint.parse(_VersionReply, await self._get("/weight_info")).weight_version
 
     async def update(self, folder: Path, version: str) -> None:
-        call = self.endpoint.call
         reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+        async with self.updating(version):
+            await self.endpoint.call("/collective_rpc", reload, seconds=UPDATE_SECONDS)
+
+    @asynccontextmanager
+    async def updating(self, version: str) -> AsyncIterator[None]:
+        """Pause while the block swaps the weights. Then flush the cache, label them, and resume."""
+        call = self.endpoint.call
         try:
-            await call("/pause?mode=abort", {}, seconds=_UPDATE_SECONDS)
+            await call("/pause?mode=abort", {}, seconds=UPDATE_SECONDS)
             # If the reload fails halfway, the old label must not vouch for what is left.
-            await call("/update_weight_version", {"new_version": "loading"}, seconds=_QUICK_SECONDS)
-            await call("/collective_rpc", reload, seconds=_UPDATE_SECONDS)
-            flushed = await call("/reset_prefix_cache", {}, seconds=_QUICK_SECONDS)
+            await call("/update_weight_version", {"new_version": "loading"}, seconds=QUICK_SECONDS)
+            yield
+            flushed = await call("/reset_prefix_cache", {}, seconds=QUICK_SECONDS)
             if not self.endpoint.parse(_Flushed, flushed).success:
                 raise OutageError(f"the engine at {self.endpoint.url} kept its prefix cache")
-            await call("/update_weight_version", {"new_version": version}, seconds=_QUICK_SECONDS)
+            await call("/update_weight_version", {"new_version": version}, seconds=QUICK_SECONDS)
         finally:
-            await call("/resume", {}, seconds=_QUICK_SECONDS)
+            await call("/resume", {}, seconds=QUICK_SECONDS)
 
     async def complete(self, request: Request) -> Response:
         own = {"seed": request.seed, "max_tokens": request.max_tokens, "min_tokens": 0}
@@ -303,6 +319,6 @@ class VLLM:
 
     async def _get(self, path: str) -> bytes:
         try:
-            return await self.endpoint.call(path, seconds=_QUICK_SECONDS)
+            return await self.endpoint.call(path, seconds=QUICK_SECONDS)
         except RefusedError as error:
             raise EngineError(f"{error}. Start vLLM with VLLM_SERVER_DEV_MODE=1") from None

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from grail.generate.collective import HeldWeights
 from grail.generate.endpoint import UnavailableError
 from grail.generate.engine import EngineError, SamplingParams
 from grail.generate.server import CancelScope, ServedModel, Server, ServerProcess, silence
@@ -70,6 +71,10 @@ class ServerEngine:
     def load(self, folder: Path, context_length: int | None = None) -> None:
         """At first all servers must work. Later, one is enough while the others are repaired."""
         run(self._load(ServedModel.of(folder, context_length)))
+
+    def load_held(self, folder: Path, context_length: int | None, held: HeldWeights) -> None:
+        """Load, by collectives, weights of the folder's config. Only servers of ours read that."""
+        run(self._load(ServedModel.of(folder, context_length, held)))
 
     async def generate(self, prompt: Tokens, seed: int, params: SamplingParams) -> Tokens:
         model, ids = self._loaded(), prompt.tolist()

@@ -182,6 +182,9 @@ def next_block(head: int, first_awaited: int) -> int:
 
 def _node_variables(settings: Config, nodes: int) -> dict[str, str]:
     values = settings.model_dump(exclude=_PER_NETWORK, exclude_none=True)
+    for field in ("ref_model_id", "teacher_model_id"):  # the trainer runs in a folder of its own
+        if field in values and (folder := expand_home(values[field])).is_dir():
+            values[field] = folder.absolute()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     threads = values.setdefault("threads", max(1, (cores or 1) // nodes))
     return {variable_name(field): _as_text(value) for field, value in values.items()} | {

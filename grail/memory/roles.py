@@ -74,6 +74,7 @@ class Training:
     rescores: bool = True  # offline, whether a copy of the weights scores what was drawn
     engine_groups: int = 0  # offline, those of an embedded engine on this device
     teacher: Shape | None = None
+    overlaps: bool = False  # offline, whether that engine runs during the steps
 
     @classmethod
     def of(
@@ -101,9 +102,13 @@ class Training:
             teacher=Shape.of_folder(teacher) if teacher else None,
         )
 
-    def offline(self, engine_groups: int, rescores: bool = True) -> "Training":
+    def offline(
+        self, engine_groups: int, rescores: bool = True, overlaps: bool = False
+    ) -> "Training":
         """Return this trainer offline, beside an embedded engine of that many groups, if any."""
-        return replace(self, is_offline=True, rescores=rescores, engine_groups=engine_groups)
+        return replace(
+            self, is_offline=True, rescores=rescores, engine_groups=engine_groups, overlaps=overlaps
+        )
 
     @property
     def need(self) -> Need:
@@ -137,7 +142,7 @@ class Training:
             sampler |= weights(shape, device, "engine's weights")
             sampler |= generating(shape, device, cached, running)
             sampler |= generating(shape, device, evaluated, self.engine_groups)
-        return learner | sampler
+        return learner + sampler if self.overlaps and self.engine_groups else learner | sampler
 
     def require(self, workers: WorkerGroup, passed: "Training | None" = None) -> "Training":
         """Raise `ConfigError` unless this fits every rank of a job. Returns it as laid out.

@@ -9,12 +9,11 @@ from pathlib import Path
 from pydantic import BaseModel, Field, ValidationError
 from safetensors import SafetensorError, safe_open
 
-from grail.model.files import CONFIG_FILE, read_json, resolve_model
+from grail.model.files import ADAPTER_CONFIG_FILE, CONFIG_FILE, read_json, resolve_model
 from grail.protocol.errors import ConfigError
 from grail.protocol.schema import describe
 from grail.runtime.files import expand_home
 
-ADAPTER_CONFIG_FILE = "adapter_config.json"
 ADAPTER_WEIGHTS_FILE = "adapter_model.safetensors"
 MAX_RANK = 1024
 

@@ -33,7 +33,7 @@ if TYPE_CHECKING:  # it imports transformers
 _STUB = "GrailStubReply"
 _ESCAPE = "GrailEscape"
 _ESCAPED = re.compile(rf"{_ESCAPE}([0-9]+)x")
-_THINKING_END = "</think>"
+_THINKING_START, _THINKING_END = "<think>", "</think>"
 
 _QUESTION: Message = {"role": "user", "content": "?"}
 _PROBE_CALL = ToolCall("probe_tool", {"text": "a b", "count": 2})
@@ -137,6 +137,32 @@ class ChatTemplate:
                     message["content"] = (thinking + end + rest).strip()
                     message["tool_calls"] = [*map(called, ids, calls)]
         return Reply(call, chat, in_openai_form(message), is_cut_off)
+
+    def write(self, message: Message, tools: Tools = ()) -> list[int]:
+        """Return the tokens that a model would sample for a message, with a stop at their end.
+
+        Raises `ValueError` if it thinks where the template has closed the thinking already.
+        """
+        thinking, end, answer = message["content"].rpartition(_THINKING_END)
+        plain = message | {"content": answer.lstrip() if end else answer}
+        opened = self._render([_QUESTION], tools, is_open=True)
+        closed, stubbed = (
+            self._render([_QUESTION, reply], tools, is_open=False)
+            for reply in (plain, {"role": "assistant", "content": _STUB})
+        )
+        start = len([*takewhile(bool, map(str.__eq__, closed, stubbed.partition(_STUB)[0]))])
+        text = closed[len(opened) if closed.startswith(opened) and not end else start :]
+        if end:  # written here, since many templates drop it
+            if opened.rstrip().endswith(_THINKING_END):
+                raise ValueError("a reply thinks, which needs the thinking mode native")
+            own, is_open = thinking.lstrip(), opened.rstrip().endswith(_THINKING_START)
+            tag = _THINKING_START if own.startswith(_THINKING_START) else ""
+            own = self._escaped(own.removeprefix(tag))
+            gap = answer[: len(answer) - len(answer.lstrip())]
+            text = (own.lstrip() if is_open else tag + own) + end + gap + text
+        tokens, stops = self._tokens(text.rstrip()), self._tokenizer.stop_ids
+        last = next((n for n, token in enumerate(tokens) if token in stops), None)
+        return tokens + sorted(stops)[:1] if last is None else tokens[: last + 1]
 
     def _render(
         self, messages: Sequence[Message], tools: Tools, is_open: bool, stub: Message | None = None

@@ -12,6 +12,7 @@ from grail.protocol.errors import ConfigError
 from grail.runtime.files import expand_home
 
 CONFIG_FILE = "config.json"
+ADAPTER_CONFIG_FILE = "adapter_config.json"
 CANARY_FILE = "logprobs.json"
 WEIGHTS_FILE = "model.safetensors"
 TOKENIZER_FILES = (
@@ -85,6 +86,10 @@ def resolve_model(name: str, needs_tokenizer: bool = True) -> Path:
         if not _HUB_NAME.fullmatch(name):
             raise unknown_repository("model", name)
         folder = _download(name, needed)
+    if (folder / ADAPTER_CONFIG_FILE).exists() and not (folder / CONFIG_FILE).exists():
+        raise ConfigError(
+            f"{name!r} is an adapter, which only train and sft take: name a merged model"
+        )
     _require_files(name, needed, (path.name for path in folder.iterdir()))
     require_scorable(read_json(folder / CONFIG_FILE))
     return folder

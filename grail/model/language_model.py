@@ -79,6 +79,14 @@ class LanguageModel:
             raise ConfigError(f"cannot load the model in {folder}: {error!r:.300}") from error
         self._folder, self._config = folder, config
 
+    def load_tensors(self, folder: Path, tensors: Mapping[str, Tensor]) -> None:
+        """Make this the model in `folder`, but with these tensors in place of its files'."""
+        if self._config != read_json(folder / CONFIG_FILE):
+            self.load(folder)
+        self._folder = None
+        if not self._swap_weights(folder, tensors):
+            raise ConfigError(f"the weights that were handed over do not fit the model in {folder}")
+
     def unload(self) -> None:
         """Forget the model, so that the next `load` reads all of it again."""
         self.module = self._folder = self._config = None
@@ -154,9 +162,9 @@ class LanguageModel:
         if upcasts:
             upcast(self.module, self.dtype)
 
-    def _swap_weights(self, folder: Path) -> bool:
+    def _swap_weights(self, folder: Path, tensors: Mapping[str, Tensor] | None = None) -> bool:
         """Take a folder's weights in place of ours. Returns False if it has other tensors."""
-        stored, held = StoredWeights(folder, self.module), stored_state(self.module)
+        stored, held = StoredWeights(folder, self.module, tensors), stored_state(self.module)
         if stored.names != held.keys():  # such as a head, which unties a tied model
             return False
         for name, tensor in held.items():

@@ -31,9 +31,10 @@ _TIED_TENSORS = ("lm_head.weight", "model.embed_tokens.weight")
 class StoredWeights:
     """The weights in a folder, by the names that a module has for them. The files stay mapped."""
 
-    def __init__(self, folder: Path, module: Any) -> None:
-        self._folder, self._module = folder, module
-        self._files = dict(stored_tensors(folder))
+    def __init__(self, folder: Path, module: Any, held: Mapping[str, Tensor] | None = None) -> None:
+        """`held` are tensors to use in place of the files', under the names that files have."""
+        self._folder, self._module, self._held = folder, module, held
+        self._files: dict[str, Any] = dict(held or stored_tensors(folder))
         self._shapes = {name: t.shape for name, t in module.state_dict().items()}
         rules = get_model_conversion_mapping(module)
         renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
@@ -101,7 +102,7 @@ class StoredWeights:
         )
 
     def _stored(self, name: str) -> Tensor:
-        tensor: Tensor = self._files[name].get_tensor(name)
+        tensor: Tensor = self._held[name] if self._held else self._files[name].get_tensor(name)
         return tensor
 
 

@@ -8,7 +8,8 @@ from grail.checkpoint.delta import diff, patch
 from grail.checkpoint.feed import Checkpoint, CheckpointFeed, published_for
 from grail.checkpoint.manifest import CheckpointManifest, Lineage
 from grail.checkpoint.publish import Snapshot, publish_checkpoint
-from grail.model.files import is_data_file
+from grail.model.adapter import ADAPTER_WEIGHTS_FILE
+from grail.model.files import ADAPTER_CONFIG_FILE, is_data_file
 from grail.network.subnet import Subnet
 from grail.protocol.errors import ConfigError, MissingObjectError, OutageError
 from grail.public_network.checkpoints import DELTA_MAGIC, patch_public
@@ -50,6 +51,14 @@ def export(checkpoint: Checkpoint, target: Path) -> None:
         shutil.copytree(
             checkpoint.folder, temporary, ignore=lambda _, names: list(filter(is_data_file, names))
         )
+
+
+def export_adapter(folder: Path, target: Path) -> None:
+    """Copy a PEFT folder's own files out."""
+    with staged(target) as temporary:
+        temporary.mkdir()
+        for name in (ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE):
+            shutil.copyfile(folder / name, temporary / name)
 
 
 def rollback(subnet: Subnet, feed: CheckpointFeed, window: int) -> CheckpointManifest:

@@ -236,11 +236,15 @@ class Doctor:
     def _model(self) -> str:
         """Open the model's task and admit the model, as the trainer would."""
         from grail.generate.admission import admit
+        from grail.model.adapter import resolve_base
+        from grail.rl.lora import going_on_from
+        from grail.rl.teacher import resolve_teacher
 
         run, reference = self._run, self.train.trainer_kl_coef and self.train.ref_model_id
         if not isinstance(run.origin, str):
             return "one of our own checkpoints"
-        folder = resolve_model(run.origin)
+        folder = resolve_base(run.origin)
+        going_on_from(run.adapter, self.train)
         if run.named_mix or not self.offline:  # the data may be on the hub
             run.policy(folder)
         weights = Weights.open(folder)
@@ -250,6 +254,8 @@ class Doctor:
         gap = admit(folder)
         if reference and not self.offline:
             admit(resolve_model(reference))
+        if not self.offline and (teacher := resolve_teacher(self.train, folder, 0)):
+            admit(teacher)
         size = f"{self._checkpoint_bytes / 1e6:,.1f} MB"
         return f"{run.origin}, {size}, scored within {gap:.0e} of its own forward pass"
 

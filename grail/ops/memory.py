@@ -8,12 +8,14 @@ from grail.generate.launch import EnginePlan
 from grail.memory.plan import Need
 from grail.memory.roles import Training, engine_need, scorer_need
 from grail.memory.sizes import Shape, Work
+from grail.model.adapter import Adapter, resolve_base
 from grail.model.device import DeviceConfig, FreeMemory, every_device
 from grail.model.files import resolve_model
 from grail.node.config import Role
 from grail.protocol.errors import ConfigError
 from grail.protocol.policy import Policy
 from grail.rl.config import TrainConfig
+from grail.rl.lora import going_on_from
 from grail.rl.mesh_shape import MeshShape
 from grail.rl.trainer import rank_count
 from grail.trainer.config import RunConfig
@@ -38,7 +40,8 @@ def check_memory(
     """
     device, names_model = DeviceConfig.of(device), run.train_model_mode in (None, "hf")
     if role == "trainer" and names_model and run.train_model_id:
-        shape = Shape.of_folder(folder := resolve_model(run.train_model_id))
+        shape = Shape.of_folder(folder := resolve_base(run.train_model_id))
+        train = going_on_from(Adapter.find(run.train_model_id), TrainConfig.of(train))
         MeshShape.of(train, rank_count(train, device)).require_fit(folder)
         work = Work.within(run.group_size, run.trainer_max_length, run.gen_max_tokens)
         placed = [_trainer(shape, work, device, run, train)]
@@ -72,8 +75,11 @@ def _trainer(
     if train.trainer_kl_coef:
         named = train.ref_model_id
         reference = Shape.of_folder(resolve_model(named)) if named else shape
+        reference = None if train.lora_rank and not named else reference  # the base serves
+    teacher = train.teacher_model_id
     need = Training(
-        shape, device, TrainConfig.of(train), work, ranks, 1, reference, run.evaluated_samples
+        *(shape, device, TrainConfig.of(train), work, ranks, 1, reference, run.evaluated_samples),
+        teacher=Shape.of_folder(resolve_model(teacher)) if teacher else None,
     ).need
     if device.device == "cpu":
         return need, ["cpu"]

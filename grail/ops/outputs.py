@@ -14,7 +14,10 @@ from grail.telemetry.events import EVENTS_FILE
 # By the file that marks a run's or a node's folder: the names in it that are its own.
 _OWN = {
     LEDGER_FILE: r"chain\.sqlite.*|(localnet|summary)\.json|store|cache|nodes|wallets",
-    EVENTS_FILE: r"events\..*|history\.sqlite.*|state|outgoing|model|policy|rounds|reference-.*",
+    EVENTS_FILE: (
+        r"events\..*|history\.sqlite.*|state|outgoing|model|adapters?|policy|rounds"
+        r"|(reference|base)-.*"
+    ),
 }
 _HEAD_BYTES = 4096
 

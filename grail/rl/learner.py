@@ -183,20 +183,27 @@ class Learner:
     @_on_all_ranks
     def save_weights(self, path: Path) -> None:
         """Write the weights that all ranks share to a safetensors file, in bf16."""
-        if self.model.lora:
-            factors = self._gather(torch.float32)
-            tensors = self.model.lora.merged(factors, self._device) if factors else {}
-        else:
-            masters, layout = self._gather(torch.bfloat16), self.model.layout
-            tensors = layout.stored(masters) if masters and layout else {}
+        tensors = self._stored_weights()
         if self._world.rank == 0:
             write_tensors(tensors, path)
+
+    @_on_all_ranks
+    def weights(self) -> dict[str, Tensor]:
+        """Return on rank 0 the tensors that `save_weights` would write. No step changes them."""
+        return self._stored_weights()
 
     @_on_all_ranks
     def save_adapter(self, folder: Path, base_name: str) -> None:
         """Under LoRA, write the adapter that all ranks share as a PEFT folder, in fp32."""
         if self.model.lora and (factors := self._gather(torch.float32)):
             self.model.lora.write(factors, folder, base_name)
+
+    def _stored_weights(self) -> dict[str, Tensor]:
+        if self.model.lora:
+            factors = self._gather(torch.float32)
+            return self.model.lora.merged(factors, self._device) if factors else {}
+        masters, layout = self._gather(torch.bfloat16), self.model.layout
+        return layout.stored(masters) if masters and layout else {}
 
     def _gather(self, dtype: torch.dtype) -> dict[str, Tensor]:
         """Bring the masters that all ranks share to rank 0's host, under their stored names."""

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from grail.model.files import CONFIG_FILE, read_json, resolve_model
+from grail.model.files import CONFIG_FILE, read_json, resolve_model, text_config
 from grail.protocol.errors import ConfigError
 from grail.rl.config import TrainConfig
 
@@ -24,24 +24,19 @@ def resolve_teacher(config: TrainConfig, student: Path, context_length: int) -> 
             f"the teacher's tokenizer is not the student's: id {first} is "
             f"{theirs.get(first)!r:.40} there, and {ours.get(first)!r:.40} here: {_REMEDY}"
         )
-    own, other = (_text_config(folder) for folder in (student, teacher))
+    own, other = (text_config(read_json(folder / CONFIG_FILE)) for folder in (student, teacher))
     # A student can draw an id that only pads its vocabulary.
-    if other.get("vocab_size", 0) < own.get("vocab_size", 0):
+    if other["vocab_size"] < own["vocab_size"]:
         raise ConfigError(
-            f"the teacher has {other.get('vocab_size')} embeddings, and the student draws from "
+            f"the teacher has {other['vocab_size']} embeddings, and the student draws from "
             f"{own['vocab_size']}: {_REMEDY}"
         )
-    if (longest := other.get("max_position_embeddings", context_length)) < context_length:
+    if (longest := other["max_position_embeddings"]) < context_length:
         raise ConfigError(
             f"the teacher reads {longest:,} tokens, and an episode may have {context_length:,}: "
             "lower GRAIL_TRAINER_MAX_LENGTH"
         )
     return teacher
-
-
-def _text_config(folder: Path) -> dict[str, int]:
-    config = read_json(folder / CONFIG_FILE)
-    return {k: v for k, v in (config.get("text_config") or config).items() if isinstance(v, int)}
 
 
 def _vocabulary(folder: Path) -> dict[int, str]:

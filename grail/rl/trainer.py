@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 
+from torch import Tensor
+
 from grail.model.adapter import Adapter
 from grail.model.device import DeviceConfig, every_device
 from grail.model.files import WEIGHTS_FILE
@@ -197,6 +199,11 @@ class Trainer:
             (folder / name).write_bytes(content)
         with self.limits.holding("write"):
             self.learner.save_weights(folder / WEIGHTS_FILE)
+
+    def weights(self) -> dict[str, Tensor]:
+        """Return the tensors that `write_model` would write, on the host."""
+        with self.limits.holding("write"):
+            return self.learner.weights()
 
     def write_adapter(self, folder: Path, base_name: str) -> None:
         """Under LoRA, write the adapter of `synced_step` as a PEFT folder."""

@@ -19,7 +19,6 @@ from grail.rl.config import TrainConfig
 from grail.runtime.checksums import checksums, damaged_files
 from grail.runtime.files import staged
 from grail.trainer.recovery import kept_copy
-from grail.trainer.run import Run
 
 ADAPTERS_FOLDER = "adapters"
 _RECORD_FILE = "kept.json"
@@ -74,7 +73,11 @@ class LoRAStart:
 
 
 def lora_start(
-    config: TrainConfig, run: Run, best: Checkpoint | None, source: Path, state_dir: Path
+    config: TrainConfig,
+    origin: str | int | None,
+    best: Checkpoint | None,
+    source: Path,
+    state_dir: Path,
 ) -> LoRAStart:
     """Split the weights to go on from, `best` or else the origin in `source`, for LoRA.
 
@@ -86,9 +89,9 @@ def lora_start(
         except ConfigError as error:
             log.warning("%s: step %d is the base of a new adapter", error, best.manifest.step)
     base_hash = Weights.open(source).hash()
-    if not best and isinstance(run.origin, str):
-        name = run.adapter.base if run.adapter else run.origin
-        return LoRAStart(source, name, base_hash, run.adapter)
+    if not best and isinstance(origin, str):
+        adapter = Adapter.find(origin)
+        return LoRAStart(source, adapter.base if adapter else origin, base_hash, adapter)
     base = kept_copy(state_dir / f"base-{base_hash}", lambda: source)  # the cache will evict it
     return LoRAStart(base, str(base), base_hash, None)
 

@@ -181,6 +181,12 @@ class RunConfig(PolicyConfig, GraderConfig):
     trainer_score_rounds: bool = setting(
         False, "Offline, score on-policy groups too, for `mismatch` and an export's `logprobs`"
     )
+    trainer_overlap: bool = setting(
+        False, "Offline, draw the next round [while the learner steps](trainer.md#overlap)"
+    )
+    trainer_weight_sync: Annotated[Literal["file", "collective"], AnyCase] = setting(
+        "file", "Offline, or `collective`: weights go to servers [with no file](trainer.md#overlap)"
+    )
     trainer_keep_checkpoints: int = setting(
         16, "The newest checkpoints that stay [fetchable](checkpoints.md#retention)", ge=4
     )

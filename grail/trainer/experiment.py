@@ -15,6 +15,7 @@ from grail.runtime.files import staged
 from grail.telemetry.events import EVENTS_FILE
 
 MODEL_FOLDER = "model"
+ADAPTER_FOLDER = "adapter"
 POLICY_FOLDER = "policy"
 SNAPSHOTS_FOLDER = ".snapshots"
 _FILE = "policy.json"

@@ -290,7 +290,7 @@ class TrainerNode:
         teacher = resolve_teacher(trainer.config, source, self._policy.context_length)
         self._lora, adapter = None, None
         if trainer.config.lora_rank:
-            self._lora = lora_start(trainer.config, self._run, best, source, self._state_dir)
+            self._lora = lora_start(trainer.config, self._run.origin, best, source, self._state_dir)
             source, adapter = self._lora.base, self._lora.adapter
         training = Training.of(trainer, self._policy, source, reference, samples, teacher)
         self._training = training.require(trainer.workers, self._training)

@@ -3,9 +3,9 @@
 import logging
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, closing
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -20,11 +20,11 @@ from grail.generate.engine import Engine
 from grail.generate.graded import GradedGroup, Rollout
 from grail.generate.launch import EnginePlan
 from grail.generate.rollouts import GroupRequest, generate_groups
+from grail.generate.server_engine import ServerEngine
 from grail.memory.roles import Training
 from grail.model.adapter import resolve_base
 from grail.model.device import DeviceConfig
 from grail.model.files import resolve_model
-from grail.model.language_model import LanguageModel
 from grail.model.scoring import Scores, score_calls
 from grail.proof.base import raw_logprobs
 from grail.protocol.episode import Floats
@@ -44,9 +44,11 @@ from grail.runtime.files import exclusive
 from grail.telemetry.events import EVENTS_FILE, Events
 from grail.telemetry.logs import now_working_on
 from grail.trainer.experiment import MODEL_FOLDER, POLICY_FOLDER, SNAPSHOTS_FOLDER, Experiment
+from grail.trainer.folder import leave_model, require_free, require_outside
 from grail.trainer.policy_changes import log_changes
 from grail.trainer.rounds import Round, Rounds
 from grail.trainer.run import Run
+from grail.trainer.sampler import CollectiveSampler, RoundAhead, Sampler
 
 _HOTKEY = "offline"
 _FLAT_ROUNDS = 50  # in a row, before we give up
@@ -71,16 +73,18 @@ def run_offline(
     A server that we launch writes its log to `log_folder`.
     """
     TrainConfig.of(config).check()
+    if run.config.trainer_overlap:
+        _require_room_to_overlap(config)
     if not isinstance(run.origin, str):
         raise ConfigError(
             "offline nothing is published: export a checkpoint, and pass it as --model"
         )
-    for name in (MODEL_FOLDER, POLICY_FOLDER):
-        if (folder / name).exists() and not (folder / EVENTS_FILE).exists():
-            raise ConfigError(f"{folder} has a {name} that no run wrote: use another --dir")
+    require_free(folder)
     started = int(os.environ.get("LOCAL_WORLD_SIZE", 0))  # by torchrun, on GPUs of its choice
     asked = fixed_ranks(config, folder)
     plan = EnginePlan.of(engine, device).beside(started or asked, may_move=not started)
+    if run.config.trainer_weight_sync == "collective":
+        plan = plan.with_collectives()
     ranks = plan.own_gpus or rank_count(config, device, folder)
     engine_groups = engine.miner_batch_groups if plan.name == "torch" else 0
     with (
@@ -94,13 +98,28 @@ def run_offline(
     log.info("the model is in %s", folder / MODEL_FOLDER)
 
 
+def _require_room_to_overlap(config: TrainConfig) -> None:
+    """A round that is drawn ahead waits through the steps of the one before, and then its own."""
+    if (
+        oldest := 2 * config.trainer_steps_per_window + config.sync_interval - 2
+    ) > config.max_staleness:
+        raise ConfigError(
+            f"under GRAIL_TRAINER_OVERLAP groups are up to {oldest} steps stale: raise "
+            f"GRAIL_TRAINER_MAX_STALENESS from {config.max_staleness} to that, or do not overlap"
+        )
+
+
 def sample_groups(
-    engine: Engine, task: Task, assignment: Assignment, numbers: Iterable[int]
+    engine: Engine,
+    task: Task,
+    assignment: Assignment,
+    numbers: Iterable[int],
+    is_over: Callable[[], bool] = lambda: False,
 ) -> list[GradedGroup]:
     """Generate and grade these groups, in order."""
     size = revision_for("mainnet", task.policy.revision).constants_for(task.policy).group_size
     requests = (GroupRequest.assigned(task, assignment, n, size) for n in numbers)
-    groups = generate_groups(engine, task, requests)
+    groups = generate_groups(engine, task, requests, is_over)
     graded = [GradedGroup.of(task, request.prompt, group) for request, group in groups]
     return sorted(graded, key=lambda each: each.group.number)
 
@@ -131,8 +150,6 @@ def _by_slot(graded: GradedGroup, by_call: Sequence[Floats]) -> list[Floats]:
 class OfflineLoop:
     """Feeds a trainer round after round of groups that an engine draws from its weights."""
 
-    _snapshot: Path  # the weights that the engine has, from the first round on
-
     def __init__(
         self,
         run: Run,
@@ -147,11 +164,7 @@ class OfflineLoop:
         self._seed, self._folder = seed, folder
         source = resolve_base(str(run.origin))
         config = trainer.config = going_on_from(run.adapter, trainer.config)
-        if any(
-            source.resolve().is_relative_to(folder.resolve() / name)
-            for name in (MODEL_FOLDER, SNAPSHOTS_FOLDER)
-        ):
-            raise ConfigError(f"the run would replace its own model, {source}: use another --dir")
+        require_outside(folder, source, run.adapter)
         saved, other = (
             trainer.saved(),
             f"{folder} holds a run with another model, objective or seed",
@@ -175,18 +188,23 @@ class OfflineLoop:
         teacher = resolve_teacher(config, source, policy.context_length)
         samples = run.config.evaluated_samples
         training = Training.of(trainer, policy, source, used, samples, teacher)
-        training.offline(engine_groups, self._scores_rounds).require(trainer.workers)
+        training = training.offline(engine_groups, self._scores_rounds, run.config.trainer_overlap)
+        training.require(trainer.workers)
         admit_all(source, used, teacher)
         trainer.start(run_id, source, used, teacher=teacher, adapter=run.adapter)
         trainer.resume()
         (folder / EVENTS_FILE).touch()  # which marks the folder as a run's
         experiment.write(folder, run.mix)
         log_changes(earlier.present if earlier else experiment.first, policy)
-        self._sampler = LanguageModel(trainer.device)
         self._snapshots = folder / SNAPSHOTS_FOLDER
-        self._sampled_at: int | None = None
+        self._ahead: RoundAhead | None = None
         self._is_finished = False  # rather than stopped by a clock or a signal
         shutil.rmtree(self._snapshots, ignore_errors=True)
+        self._sampler = Sampler(trainer, engine, self._snapshots, self._side_files)
+        if run.config.trainer_weight_sync == "collective" and isinstance(engine, ServerEngine):
+            self._sampler = CollectiveSampler(
+                trainer, engine, self._snapshots, self._side_files, source
+            )
 
     def run(self) -> None:
         """Train until a limit or a signal, and leave the weights in the folder `model`.
@@ -195,11 +213,15 @@ class OfflineLoop:
         """
         trainer = self._trainer
         try:
-            trainer.limits.run(self._train_forever, self._finish)
+            try:
+                trainer.limits.run(self._train_forever, self._finish)
+            finally:
+                if self._ahead:
+                    self._ahead.close()
             evaluated = [event.get("step") for event in trainer.events.read("evaluated")]
             is_due = self._is_finished and self._run.config.trainer_eval_windows
             if is_due and evaluated[-1:] != [trainer.synced_step]:
-                self._update_sampler()
+                self._sampler.update(self._task.policy.context_length)
                 self._evaluate()
         finally:
             shutil.rmtree(self._snapshots, ignore_errors=True)
@@ -215,13 +237,15 @@ class OfflineLoop:
             trainer.take_due_steps()
             number = (progress.window or 0) + 1
             now_working_on(number)
-            self._update_sampler()
-            if self._run.is_due_for_evaluation(number - 1):
-                self._evaluate()
-            sampled = self._sample(number)
+            sampled = self._ahead.result() if self._ahead else self._prepare(number)()
+            step, reward = self._sampler.step, fmean(r for each in sampled for r in each.rewards)
+            trainer.events.emit("sampled", window=number, step=step, reward=reward)
+            if self._run.config.trainer_overlap:
+                self._sampler.scorer_of(step)  # before the engine's weights move on
+                self._ahead = RoundAhead(self._prepare(number + 1))
             if flat % _EXPLAIN_EVERY == 0 and trainer.config.trainer_objective != "distill":
                 warn_if_unrewarded(sampled, f"in round {number}")
-            trainer.add_groups(number, self._keep(number, sampled))
+            trainer.add_groups(number, self._keep(number, step, sampled))
             # A running baseline also sees a difference between one round and the next.
             estimator = trainer.config.needed_estimator
             if not estimator or rewards_differ(estimator, last_flat + progress.buffer.entries):
@@ -237,39 +261,27 @@ class OfflineLoop:
 
     def _finish(self, why: Stop) -> None:
         self._is_finished |= why.is_finished
+        if self._ahead:  # a resumed run draws that round again
+            self._ahead.cancel()
         progress = self._trainer.progress
         if progress.window and not all(entry.is_scored for entry in progress.buffer.entries):
             # A save holds only scored groups. The round's seed draws these again.
             progress.buffer.entries.clear()
             progress.window, progress.due = progress.window - 1, 0
         self._trainer.stop(why)
-        model = self._write_snapshot()
-        shutil.rmtree(self._folder / MODEL_FOLDER, ignore_errors=True)
-        model.rename(self._folder / MODEL_FOLDER)
+        leave_model(self._trainer, self._folder, self._side_files, str(self._run.origin))
 
-    def _write_snapshot(self) -> Path:
-        """Write the model under a new name each time, since engines know weights by their path."""
-        self._snapshots.mkdir(exist_ok=True)
-        folder = Path(tempfile.mkdtemp(dir=self._snapshots))
-        self._trainer.write_model(self._side_files, folder)
-        return folder
-
-    def _update_sampler(self) -> None:
-        if self._sampled_at != self._trainer.synced_step:
-            older, folder = list(self._snapshots.glob("*")), self._write_snapshot()
-            self._engine.load(folder, self._task.policy.context_length)
-            self._snapshot, self._sampled_at = folder, self._trainer.synced_step
-            for old in older:
-                shutil.rmtree(old)
-
-    def _sample(self, number: int) -> list[GradedGroup]:
-        trainer, randomness = self._trainer, tagged_hash("offline", self._seed, number)
+    def _prepare(self, number: int) -> Callable[..., list[GradedGroup]]:
+        """Give the engine the newest weights, and evaluate if that is due. Returns what draws."""
+        self._sampler.update(self._task.policy.context_length)
+        if self._scores_rounds and not self._run.config.trainer_overlap:
+            self._sampler.scorer_of(self._sampler.step)  # which lets go of the older weights
+        if self._run.is_due_for_evaluation(number - 1):
+            self._evaluate()
+        randomness = tagged_hash("offline", self._seed, number)
         assignment = Assignment(_HOTKEY, number, randomness, "", self._engine.noise)
-        numbers = range(trainer.config.groups_per_window)
-        groups = sample_groups(self._engine, self._task, assignment, numbers)
-        reward = fmean(reward for graded in groups for reward in graded.rewards)
-        trainer.events.emit("sampled", window=number, step=trainer.synced_step, reward=reward)
-        return groups
+        numbers = range(self._trainer.config.groups_per_window)
+        return partial(sample_groups, self._engine, self._task, assignment, numbers)
 
     @property
     def _scores_rounds(self) -> bool:
@@ -277,6 +289,7 @@ class OfflineLoop:
         config = self._trainer.config
         return (
             self._run.config.trainer_score_rounds
+            or self._run.config.trainer_overlap
             or config.is_diloco
             or bool(config.lora_rank)  # the engine has the adapter merged, and so rounded
             or max(config.trainer_steps_per_window, config.trainer_max_uses) > 1
@@ -284,7 +297,7 @@ class OfflineLoop:
             or self._trainer.device.torch_dtype != torch.bfloat16
         )
 
-    def _keep(self, number: int, groups: Sequence[GradedGroup]) -> list[BufferedGroup]:
+    def _keep(self, number: int, step: int, groups: Sequence[GradedGroup]) -> list[BufferedGroup]:
         """Store a round's rollouts, and return its useful groups. Only those may be scored."""
         trainer, useful, kept = self._trainer, [], list[Rollout]()
         # A save from other settings may have left groups, which would share the step.
@@ -293,11 +306,11 @@ class OfflineLoop:
             rollouts = graded.rollouts(window=number)
             has_use = is_useful_by_role(trainer.config.needed_estimator, graded.for_training())
             if has_use and skips_scoring:
-                useful.append(to_buffer(graded, None, number, trainer.synced_step))
+                useful.append(to_buffer(graded, None, number, step))
             elif has_use:
-                self._sampler.load(self._snapshot)
-                scores = score_calls(self._sampler, graded.group.calls, self._task.policy.sampling)
-                useful.append(to_buffer(graded, scores, number, trainer.synced_step))
+                scorer = self._sampler.scorer_of(step)
+                scores = score_calls(scorer, graded.group.calls, self._task.policy.sampling)
+                useful.append(to_buffer(graded, scores, number, step))
                 raw = _by_slot(graded, [*map(raw_logprobs, scores)])
                 rollouts = [
                     r.with_logprobs(own.tolist()) for r, own in zip(rollouts, raw, strict=True)

@@ -70,6 +70,23 @@ def tool_episode(monkeypatch, folder, name, result="3"):
     return task, played(task, Scripted(task, call, f"It is 3.{ends}", f"Yes.{ends}"))
 
 
+@pytest.mark.parametrize("name", ["llama3_1", "qwen3", "qwen3_5_think"])
+def test_a_message_that_is_written_reads_back(models, name):
+    tokenizer = Tokenizer(models(name))
+    template, chat = ChatTemplate(tokenizer, "native"), Chat.of([user("Sum")], [ADD])
+    call = {"id": "a" * 9, "function": {"name": "add", "arguments": {"a": 1, "b": 2}}}
+    prompt = np.array(template.encode(chat), np.int32)
+    for content, calls in (("It is 3.", []), ("", [call]), ("<think>\nHm.\n</think>\n\n3", [])):
+        reply = {"role": "assistant", "content": content, "tool_calls": calls}
+        [message] = Chat.of([reply]).messages
+        tokens = template.write(message, chat.tools)
+        assert [token in tokenizer.stop_ids for token in tokens].index(True) == len(tokens) - 1
+        read = template.read(chat, Call(prompt, np.array(tokens, np.int32))).message
+        assert [c["function"]["name"] for c in read.get("tool_calls", ())] == ["add"] * len(calls)
+        whole = tokenizer.spell([*prompt.tolist(), *tokens])
+        assert content in whole and whole.count("<think>") == whole.count("</think>") <= 1
+
+
 @pytest.mark.parametrize("name", MARKERS)
 def test_every_sampled_token_reaches_the_loss_and_no_other(monkeypatch, models, name):
     task, episode = tool_episode(monkeypatch, models(name), name)
