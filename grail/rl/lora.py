@@ -116,10 +116,6 @@ class LoRA:
             for factor in "AB"
         }
 
-    def parameters(self) -> dict[str, Tensor]:
-        """Return the adapters' parameters, which alone are trained."""
-        return {name: self._module.get_parameter(name) for name in self._factors}
-
     def base_parameters(self) -> dict[str, Tensor]:
         """Return the frozen parameters, under the names that they had without adapters."""
         return {

@@ -3,12 +3,16 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from grail.model.files import CONFIG_FILE, parse_config, read_json
+from grail.model.experts import expert_layers
+from grail.model.files import CONFIG_FILE, read_json
 from grail.model.language_model import empty_module
-from grail.model.recurrence import recurrent_layers
 from grail.protocol.errors import ConfigError
 from grail.rl.config import TrainConfig
+
+_KINDS = ("pp", "cp", "tp", "ep")
+_GROUPS = "GRAIL_DIST_DILOCO_GROUPS"
 
 
 @dataclass(frozen=True)
@@ -69,45 +73,43 @@ class MeshShape:
         """Raise `ConfigError` unless the model in a folder can be split so."""
         if not self.describe():
             return
-        model = parse_config(read_json(folder / CONFIG_FILE)).get_text_config()
-        family, tp, cp, ep, pp = repr(model.model_type), self.tp, self.cp, self.ep, self.pp
-        for kind in ("tp", "ep", "pp"):
-            if (degree := getattr(self, kind)) > 1 and not getattr(
-                model, f"base_model_{kind}_plan"
-            ):
-                lacks = "experts that it can split" if kind == "ep" else "plan for that"
+        module = empty_module(read_json(folder / CONFIG_FILE))
+        config, experts = module.config.get_text_config(), expert_layers(module)
+        obstacles = {
+            "tp": not module.base_model.tp_plan and "transformers has no plan for that",
+            "ep": not (module.ep_plan and experts) and "it has no experts that can be split",
+            "pp": not _is_chain(module) and "it is more than an embedding, layers and a head",
+        }
+        for kind, obstacle in obstacles.items():
+            if (degree := getattr(self, kind)) > 1 and obstacle:
                 raise ConfigError(
-                    f"{_named(**{kind: degree})} cannot split a model of type {family}, in which "
-                    f"transformers has no {lacks}: unset it"
+                    f"{_named(**{kind: degree})} cannot split a model of type "
+                    f"{module.config.model_type!r}, since {obstacle}: unset it"
                 )
-        if cp > 1 and any(recurrent_layers(empty_module(read_json(folder / CONFIG_FILE)))):
+        heads = getattr(config, "num_attention_heads", 0)
+        key_heads = getattr(config, "num_key_value_heads", None) or heads
+        _require_divisor(key_heads, "key and value heads", tp=self.tp)
+        _require_divisor(heads, "attention heads", cp=self.cp, tp=self.tp)
+        for layer in experts:
+            _require_divisor(layer.num_experts, "experts", ep=self.ep)
+        if self.pp > config.num_hidden_layers:
             raise ConfigError(
-                f"{_named(cp=cp)} cannot split a model of type {family}, whose recurrent layers "
-                "need a whole sequence: unset it"
+                f"{_named(pp=self.pp)} needs a layer for each stage, and the model has "
+                f"{config.num_hidden_layers}: lower it"
             )
-        heads = getattr(model, "num_attention_heads", 0)
-        _require_divisor(getattr(model, "num_key_value_heads", heads), "key and value heads", tp=tp)
-        _require_divisor(heads, "attention heads", cp=cp, tp=tp)
-        if ep > 1:
-            _require_divisor(
-                next(filter(None, (getattr(model, n, 0) for n in _EXPERTS))), "experts", ep=ep
-            )
-        if pp > model.num_hidden_layers:
-            raise ConfigError(
-                f"{_named(pp=pp)} needs a layer for each stage, and the model has "
-                f"{model.num_hidden_layers}: lower it"
-            )
-
-
-_KINDS = ("pp", "cp", "tp", "ep")
-_GROUPS = "GRAIL_DIST_DILOCO_GROUPS"
-_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")  # by family
 
 
 def least_ranks(config: TrainConfig) -> int:
     """Return the fewest ranks that can hold one model under these settings."""
     in_stage = math.lcm(config.dist_cp_degree * config.dist_tp_degree, config.dist_ep_degree)
     return config.dist_pp_degree * in_stage
+
+
+def _is_chain(module: Any) -> bool:
+    """Return whether a model's layers hand each other nothing but hidden states, as stages do."""
+    parts = {name.partition(".")[0] for name, _ in module.base_model.named_parameters()}
+    shares_keys = getattr(module.config, "num_kv_shared_layers", 0)
+    return bool(module.pp_plan) and parts == {"embed_tokens", "layers", "norm"} and not shares_keys
 
 
 def _require_divisor(count: int, what: str, **degrees: int) -> None:

@@ -6,7 +6,7 @@ from grail.protocol.errors import ConfigError
 from grail.rl.mesh_shape import MeshShape
 from grail.rl.packing import deal
 from grail.rl.trainer import rank_count
-from tests.support.families import write_family
+from tests.support.families import write_family, write_with_vision
 from tests.support.mesh import degrees
 from tests.support.models import CPU
 from tests.support.training import group, train_config
@@ -62,6 +62,12 @@ def test_a_model_that_cannot_be_split_so_is_refused_by_its_config(tmp_path, fami
     (write_family(tmp_path, family) / "model.safetensors").unlink()
     with pytest.raises(ConfigError, match=re.escape(message)):
         shape.require_fit(tmp_path)
+
+
+def test_a_vision_tower_has_no_stage(tmp_path):
+    with pytest.raises(ConfigError, match="'gemma3', since it is more than an embedding"):
+        MeshShape(pp=2).require_fit(write_with_vision(tmp_path, "gemma3"))
+    MeshShape(tp=2, cp=2).require_fit(tmp_path)
 
 
 def test_a_cpu_starts_the_ranks_that_one_model_needs():

@@ -1,5 +1,6 @@
 """Training on a mesh of real gloo processes, beside the same training in one process."""
 
+import filecmp
 from dataclasses import replace
 
 import numpy as np
@@ -80,7 +81,8 @@ def errors(workers, name, folder, settings):
     """Take two steps, and return the worst relative errors of the metrics and of the gradient.
 
     Before the second, the mesh resumes from the lone process's save, since AdamW magnifies
-    rounding. That step's clipped gradient is read from AdamW's first moment.
+    rounding. That step's clipped gradient is read from AdamW's first moment. In the end the lone
+    process resumes from the mesh's save, and both must publish the same bytes.
     """
     model, other = (write_model(folder / str(seed), name, seed) for seed in (0, 1))
     shared = TERMS | {n: value for n, value in settings.items() if not n.startswith("dist_")}
@@ -105,6 +107,10 @@ def errors(workers, name, folder, settings):
     for key, before in kept.items():
         largest = (expected[key] - before).abs().max()
         of_gradient.append((found[key] - expected[key]).abs().max() / largest)
+    alone.load(folder / "split")
+    alone.save_weights(folder / "alone.safetensors")
+    split.save_weights(folder / "split.safetensors")
+    assert filecmp.cmp(folder / "alone.safetensors", folder / "split.safetensors", shallow=False)
     return float(np.max(of_metrics)), float(np.max(of_gradient))
 
 
