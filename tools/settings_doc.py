@@ -9,7 +9,7 @@ from pydantic.fields import FieldInfo
 
 from grail.cli.settings import LocalnetSettings, Settings
 from grail.config import variable_name
-from grail.envs.config import GraderConfig
+from grail.envs.config import AdapterConfig, GraderConfig
 from grail.miner.config import MinerConfig
 from grail.model.device import DeviceConfig
 from grail.network.config import NetworkConfig
@@ -30,6 +30,7 @@ SECTIONS = {
     "Policy (set on the trainer)": (PolicyConfig,),
     "Trainer": (RunConfig, TrainConfig),
     "Your own graders": (GraderConfig,),
+    "Environments of other libraries": (AdapterConfig,),
     "Telemetry": (TelemetryConfig,),
 }
 

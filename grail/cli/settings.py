@@ -18,6 +18,7 @@ from dotenv.parser import parse_stream
 from pydantic import Field, SecretStr, ValidationError
 
 from grail.config import Config, DeviceName, variable_name
+from grail.envs.config import AdapterConfig
 from grail.miner.config import MinerConfig
 from grail.node.config import NodeConfig, Role
 from grail.protocol.errors import ConfigError
@@ -29,7 +30,7 @@ from grail.validator.config import ValidatorConfig
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-class Settings(NodeConfig, MinerConfig, ValidatorConfig, RunConfig, TrainConfig):
+class Settings(NodeConfig, MinerConfig, ValidatorConfig, RunConfig, TrainConfig, AdapterConfig):
     """All components' configs in one, which can be passed wherever one of them is wanted."""
 
     # A node only warns, so that a leftover variable does not keep it from restarting.
@@ -110,7 +111,9 @@ log = logging.getLogger(__name__)
 
 def load_settings(kind: type[_Settings], config: Path | None, **flags: object) -> _Settings:
     """Read the settings. `flags` are by field name, and None where the flag was not given."""
-    return _load(kind, config, flags)[0]
+    settings = _load(kind, config, flags)[0]
+    settings.share()
+    return settings
 
 
 def describe_settings(

@@ -1,5 +1,7 @@
 """MATH: competition problems whose answer is an expression."""
 
+from typing import ClassVar
+
 from grail.envs.base import Columns, Fields, Grade, Problem, Row, RowEnvironment
 from grail.envs.data.hub import Hub
 from grail.envs.graders.text import ALGEBRA, boxed_results, is_equal_expression, read_expression
@@ -11,7 +13,7 @@ class Math(RowEnvironment):
 
     id = "math"
     version = 2
-    former_versions = (1,)
+    former_versions: ClassVar[tuple[int, ...]] = (1,)
     uses_workers = True
     private_columns = ("answer",)
     columns = Columns(

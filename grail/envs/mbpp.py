@@ -1,6 +1,7 @@
 """MBPP: short Python functions, from a sentence and a signature."""
 
 import ast
+from typing import ClassVar
 
 from grail.envs.base import Columns, Fields, Grade, Problem, Row
 from grail.envs.data.hub import Hub
@@ -14,8 +15,8 @@ class Mbpp(PythonEnvironment):
 
     id = "mbpp"
     version = 2
-    former_versions = (1,)
-    private_columns = ("answer", "tests", "setup")
+    former_versions: ClassVar[tuple[int, ...]] = (1,)
+    private_columns: ClassVar[tuple[str, ...]] = ("answer", "tests", "setup")
     columns = Columns(
         {"text": ("text", "prompt"), "code": ("code",), "tests": ("test_list",)},
         optional={"setup": ("test_setup_code",), "imports": ("test_imports",)},
