@@ -106,8 +106,7 @@ class Verifier:
     ) -> Examined:
         """Run the checks that need no forward pass: signature, ids, prompts, endings.
 
-        An agent's episode is replayed for that, unless it has been. That can take as long as its
-        tools, and raises `OutageError` if they are down.
+        An agent's episode is replayed for that, unless it has been. That runs its tools.
         """
         number = group.number
         prompt = self.task.assigned_prompt(assignment, number) if self.task else None
@@ -230,7 +229,9 @@ class Verifier:
     ) -> Verification:
         breaches = tuple(breach for breach in findings.values() if breach)
         lacks_grade = self.task and self.proof.has_claims and grade is None
-        outcome = Outcome.UNDECIDED if lacks_grade else Outcome.ACCEPTED
+        episode = examined.episodes[slot]
+        had_outage = isinstance(episode, PlayedEpisode) and episode.had_outage
+        outcome = Outcome.UNDECIDED if lacks_grade or had_outage else Outcome.ACCEPTED
         verdict = Verdict(
             group=examined.number,
             slot=slot,
@@ -242,7 +243,7 @@ class Verifier:
             reward=grade.reward if grade else None,
             steered=checked.steered,
         )
-        return Verification(verdict, findings, checked.scores, examined.episodes[slot], grade)
+        return Verification(verdict, findings, checked.scores, episode, grade)
 
 
 def _moved(breach: Breach | None, start: int) -> Breach | None:

@@ -39,6 +39,8 @@ def grade_episode(
 
 def grade_outcome(env: Environment, key: str, problem: Problem, episode: PlayedEpisode) -> Grade:
     """Grade what `play` has returned, as `grade_episode` does."""
+    if episode.had_outage:
+        raise OutageError(f"{key} cannot play: {episode.error}")
     try:
         given = env.grade(problem, episode.outcome)
     except GrailError:

@@ -24,7 +24,7 @@ from grail.envs.faults import warn_of_fault
 from grail.model.chat import ChatTemplate, Conversation, Reply
 from grail.model.messages import Chat
 from grail.protocol.episode import Call, Episode, Tokens
-from grail.protocol.errors import ConfigError
+from grail.protocol.errors import ConfigError, OutageError
 from grail.protocol.policy import EpisodeLimits, Policy
 from grail.protocol.seeds import call_seed
 from grail.protocol.verdict import Breach
@@ -49,6 +49,11 @@ class PlayedEpisode(Episode):
     error: BaseException | None = None
     is_replay: bool = False
     mismatch: Breach | None = None  # between a replay and the stored calls
+
+    @property
+    def had_outage(self) -> bool:
+        """Whether its environment has said that this machine is at fault."""
+        return isinstance(self.error, OutageError)
 
 
 @dataclass(frozen=True, eq=False)

@@ -206,7 +206,7 @@ class Task:
     ) -> list[Group]:
         """Replay these slots of each group, all at once, where the environment plays them itself.
 
-        None is replayed twice. Raises `OutageError` if the environment says that we are at fault.
+        None is replayed twice.
         """
         due: dict[tuple[int, int], tuple[Stage, int, Episode]] = {}
         for group, slots in groups if self.policy.episode else ():

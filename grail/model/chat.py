@@ -134,8 +134,12 @@ class ChatTemplate:
                 if calls:
                     # Of nine letters and digits, as Mistral's template demands.
                     ids = (f"c{((call.seed or 0) + n) % 16**8:08x}" for n in range(len(calls)))
-                    message["content"] = (thinking + end + rest).strip()
-                    message["tool_calls"] = [*map(called, ids, calls)]
+                    parsed = {
+                        "content": (thinking + end + rest).strip(),
+                        "tool_calls": [*map(called, ids, calls)],
+                    }
+                    chat.digest_with(message | parsed)  # which raises unless it can be sent back
+                    message |= parsed
         return Reply(call, chat, in_openai_form(message), is_cut_off)
 
     def write(self, message: Message, tools: Tools = ()) -> list[int]:
@@ -258,8 +262,8 @@ class Conversation:
         for index in reversed(range(len(chat.messages))):
             if equal := self._replies.get(chat.digests[index]):
                 # Other tokens can spell the same message. The choice must not depend on timing.
-                ids = _call_ids(chat.messages[index])
-                reply = min(equal, key=lambda r: (_call_ids(r.message) != ids, r.call.seed or 0))
+                own = _spelling(chat.messages[index])
+                reply = min(equal, key=lambda r: (_spelling(r.message) != own, r.call.seed or 0))
                 new = self._template.continuation(reply, chat.messages[index + 1 :])
                 parts = (reply.call.prompt, reply.call.completion, np.array(new, np.int32))
                 return np.concatenate(parts)
@@ -273,5 +277,6 @@ class Conversation:
         return reply
 
 
-def _call_ids(message: Message) -> list[str]:
-    return [call["id"] for call in message.get("tool_calls", ())]
+def _spelling(message: Message) -> object:
+    """Return what tells a reply from others of the same digest."""
+    return [call["id"] for call in message.get("tool_calls", ())] or message["content"]

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 MAX_NESTING = 32  # of a call's arguments, and of a tool's schema
 
-_BLOCK = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
+# A reply is a stranger's, so each is matched once, on a piece that has been cut out.
 _FUNCTION = re.compile(r"<function=([^>\n]+)>(.*)</function>", re.DOTALL)
-_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
-_ARGUMENT = re.compile(r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>", re.DOTALL)
+_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?", re.DOTALL)
+_ARGUMENT = re.compile(r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*)", re.DOTALL)
 
 Tools = Sequence[Mapping[str, Any]]  # in OpenAI's form
 
@@ -67,37 +67,41 @@ def _json_call(text: str, tools: Tools) -> ToolCall:
 def _xml_call(text: str, tools: Tools) -> ToolCall:
     if not (function := _FUNCTION.fullmatch(text.strip())):
         raise ValueError("a call needs a function")
-    return _typed(function[1], _PARAMETER, function[2], tools)
+    return _typed(function[1], _PARAMETER, function[2].split("</parameter>"), tools)
 
 
 def _keyed_call(text: str, tools: Tools) -> ToolCall:
     name, tag, rest = text.partition("<arg_key>")
     if not re.fullmatch(r"[\w.-]+", name.strip()):
         raise ValueError("a call needs a name")
-    return _typed(name.strip(), _ARGUMENT, tag + rest, tools)
+    return _typed(name.strip(), _ARGUMENT, (tag + rest).split("</arg_value>"), tools)
 
 
-def _typed(name: str, argument: re.Pattern[str], text: str, tools: Tools) -> ToolCall:
+def _typed(name: str, argument: re.Pattern[str], pieces: list[str], tools: Tools) -> ToolCall:
     """Read arguments that are written without quotes, so that only the schema has their types."""
-    if argument.sub("", text).strip():
+    matches = [match for piece in pieces[:-1] if (match := argument.fullmatch(piece.lstrip()))]
+    if len(matches) < len(pieces) - 1 or pieces[-1].strip():
         raise ValueError("a call has text between its arguments")
     schema: Any = next((t["function"] for t in tools if t["function"]["name"] == name), {})
     properties = (schema.get("parameters") or {}).get("properties") or {}
-    arguments = dict(argument.findall(text))
+    arguments = {match[1]: match[2] for match in matches}
     for key, value in arguments.items():
         declared = properties.get(key)
         if not (isinstance(declared, Mapping) and declared.get("type") == "string"):
             with suppress(ValueError):
                 arguments[key] = load_json(value.lower() if value in ("True", "False") else value)
+    require_shallow(arguments)
     return ToolCall(name, arguments)
 
 
 def _in_tags(
     read: Callable[[str, Tools], ToolCall], text: str, tools: Tools
 ) -> tuple[str, list[ToolCall]]:
-    if text.count("<tool_call>") != text.count("</tool_call>"):
+    rest, *opened = text.split("<tool_call>")
+    blocks = [piece.split("</tool_call>") for piece in opened]
+    if "</tool_call>" in rest or any(len(block) != 2 for block in blocks):
         raise ValueError("a call is not closed")
-    return _BLOCK.sub("", text), [read(block, tools) for block in _BLOCK.findall(text)]
+    return rest + "".join(after for _, after in blocks), [read(body, tools) for body, _ in blocks]
 
 
 def _bare_json(text: str, tools: Tools) -> tuple[str, list[ToolCall]]:

@@ -292,6 +292,8 @@ def calibrate(
     bf16 = plan.device.model_copy(update={"dtype": "bfloat16"}).activate()
     folder = resolve_model(str(run.origin))
     task, results, margins = run.task(folder), [], []
+    # Drift is the same in every turn, so an agent's problems are answered once.
+    task = replace(task, policy=task.policy.model_copy(update={"episode": None}))
     admit(folder)
     with closing(plan.open(log_folder)) as opened:
         server = None if isinstance(opened, TorchEngine) else opened

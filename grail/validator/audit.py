@@ -23,7 +23,7 @@ from grail.submissions.reader import Submission
 from grail.validator.batcher import Batcher
 from grail.validator.copies import SlotKey, find_copies
 from grail.validator.deliveries import Deliveries
-from grail.validator.sample import Sample, SampleResult
+from grail.validator.sample import Sample, SampleResult, broken_envs
 from grail.verifier import Verifier
 from grail.window import WindowContext
 
@@ -77,8 +77,8 @@ class Audit:
             else:
                 self._verified = {h: r for h, r in self._verified.items() if h not in short}
         copies = find_copies(f for result in self._verified.values() for f in result.fingerprints)
-        working_envs = {env for result in self._verified.values() for env in result.working_envs}
-        return [self._miner_audit(hotkey, copies, working_envs) for hotkey in order]
+        broken = broken_envs(self._verified.values())
+        return [self._miner_audit(hotkey, copies, broken) for hotkey in order]
 
     def _audit(self, order: Sequence[str]) -> None:
         chain, window, deliveries = self.subnet.chain, self.context.window, self._deliveries
@@ -158,7 +158,7 @@ class Audit:
         return True
 
     def _miner_audit(
-        self, hotkey: str, copies: Mapping[SlotKey, Breach], working_envs: Collection[str]
+        self, hotkey: str, copies: Mapping[SlotKey, Breach], broken: Collection[str]
     ) -> MinerAudit:
         if hotkey in self._void:
             void = Breach(check="seal", detail=self._void[hotkey][:400])
@@ -171,7 +171,7 @@ class Audit:
             Verdict.rejected(v.group, v.slot, breach)
             if (breach := copies.get((hotkey, v.group, v.slot)))
             else v
-            for v in result.without_outages(working_envs)
+            for v in result.without_outages(broken)
         )
         work, shortfall = self._deliveries.result(hotkey)
         paid = work if context.revision.pays_for_delivery else result.work

@@ -2,10 +2,10 @@
 
 import logging
 import time
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from grail.envs.play import PlayedEpisode
 from grail.model.batch import PackedBatch
 from grail.proof.base import Claim
 from grail.protocol.episode import Episode, Group
@@ -32,19 +32,14 @@ class SampleResult:
     verdicts: list[Verdict]
     fingerprints: list[Fingerprint]  # if the proof rejects copies
     # Of environments that play their own episodes:
-    working_envs: set[str] = field(default_factory=set)  # of which one replayed to its end
+    replayed: set[str] = field(default_factory=set)
     broken_off: dict[tuple[int, int], str] = field(default_factory=dict)  # by group and slot
 
-    def without_outages(self, working_envs: Collection[str]) -> list[Verdict]:
-        """Return the verdicts, with replays undecided that broke off in no working environment.
-
-        That all of an audit's replays fail is our fault. That some do may be a miner's doing.
-        """
+    def without_outages(self, broken_envs: Collection[str]) -> list[Verdict]:
+        """Return the verdicts, with those undecided whose one fault is that of our environment."""
         return [
             Verdict(group=v.group, slot=v.slot, outcome=Outcome.UNDECIDED)
-            if len(v.breaches) == 1
-            and (env := self.broken_off.get((v.group, v.slot)))
-            and env not in working_envs
+            if self.broken_off.get((v.group, v.slot)) in broken_envs
             else v
             for v in self.verdicts
         ]
@@ -134,7 +129,7 @@ class Sample:
             passed = {v.slot for v in verdicts if v.tokens and not v.breaches}
             result.fingerprints.extend(f for f in group.fingerprints if f.key[2] in passed)
             if isinstance(group.examined, Examined):
-                _note_replays(result, group.examined)
+                _note_replays(result, group.examined, verdicts)
         return result
 
     def _replay(self) -> None:
@@ -215,11 +210,24 @@ class Sample:
         return [Verdict(group=number, slot=s, outcome=Outcome.UNDECIDED) for s in group.slots]
 
 
-def _note_replays(result: SampleResult, examined: Examined) -> None:
-    for slot, episode in examined.episodes.items():
-        if not (isinstance(episode, PlayedEpisode) and examined.prompt):
-            continue
-        if episode.mismatch and episode.mismatch.check == "replay":
-            result.broken_off[examined.number, slot] = examined.prompt.env
-        elif not episode.mismatch and episode.ending in ("returned", "bound"):
-            result.working_envs.add(examined.prompt.env)
+def broken_envs(results: Collection[SampleResult]) -> set[str]:
+    """Return the environments whose replays broke off for most miners, which is our own fault.
+
+    That they do for one miner may be its doing, unless it is the only one.
+    """
+    tried = Counter(env for result in results for env in result.replayed)
+    broken = Counter(env for result in results for env in set(result.broken_off.values()))
+    return {
+        e
+        for e, miners in broken.items()
+        if miners >= min(2, len(results)) and 2 * miners > tried[e]
+    }
+
+
+def _note_replays(result: SampleResult, examined: Examined, verdicts: Sequence[Verdict]) -> None:
+    for verdict in verdicts:
+        checks = [breach.check for breach in verdict.breaches]
+        if examined.prompt and examined.prompt.stage and checks in ([], ["replay"]):
+            result.replayed.add(examined.prompt.env)
+            if checks:
+                result.broken_off[verdict.group, verdict.slot] = examined.prompt.env

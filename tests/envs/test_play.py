@@ -189,8 +189,47 @@ def test_a_crash_in_our_replay_alone_is_no_failure(make):
     def down(turn):
         raise OutageError("the sandbox is down")
 
+    ours = replayed(task := make(turns(2, down)), episode)
+    assert ours.had_outage and ours.mismatch is None and len(ours.replies) == 1
     with pytest.raises(OutageError, match="the sandbox is down"):
-        replayed(make(turns(2, down)), episode)
+        task.grade(first_prompt(task), ours)
+
+
+def test_tools_that_are_too_slow_on_every_node_end_an_episode_that_is_accepted(make):
+    task = make(turns(9, lambda _: time.sleep(0.4) or "dog"), episode_tool_seconds=1)
+    episode = played(task, engine(task))
+    ours = replayed(task, episode)
+    assert episode.ending == ours.ending == "timeout" and ours.mismatch is None
+
+
+def test_junk_cannot_keep_a_replay_waiting_for_its_tools_time(make):
+    task = make(turns(3), episode_max_calls=3, episode_tool_seconds=3600)
+    first, *_, last = played(task, engine(task)).calls
+    for calls in ((last,) * 3, (first, last, last)):
+        assert replayed(task, Episode(calls)).mismatch.check == "prompt"
+
+
+def test_the_call_that_stands_in_does_not_pass_for_one_that_play_makes(make):
+    async def play(problem, agents):
+        await agents["assistant"].chat([user("king")])
+
+    opening = played(task := make(turns(1), episode_max_calls=1), engine(task))
+    assert replayed(make(play, episode_max_calls=1), opening).mismatch.check == "prompt"
+
+
+def test_a_slow_branch_may_explain_the_refusal_of_another(make):
+    async def play(problem, agents):
+        async def branch(word, seconds, observed):
+            messages = [user(word), await agents["assistant"].chat([user(word)])]
+            await asyncio.sleep(seconds)
+            await agents["assistant"].chat([*messages, user(observed)])
+
+        await asyncio.gather(branch("dog", 0, "dog"), branch("king", 0.8, "dog " * 9))
+
+    task = make(play, episode_max_observation=5)
+    episode = played(task, engine(task))
+    refused = Episode(episode.calls[:2])  # as if the first branch had been the slower
+    assert replayed(task, refused).mismatch is None
 
 
 @pytest.mark.parametrize("start", [lambda: None, lambda: crash(0)], ids=["returns", "crashes"])

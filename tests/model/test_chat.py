@@ -11,7 +11,7 @@ import torch
 from grail.envs.base import Grade
 from grail.generate.graded import GradedGroup
 from grail.model.batch import PackedBatch
-from grail.model.chat import ChatTemplate
+from grail.model.chat import ChatTemplate, Conversation
 from grail.model.language_model import LanguageModel
 from grail.model.messages import Chat
 from grail.model.scoring import score_batch
@@ -186,6 +186,28 @@ def test_a_broken_or_cut_off_reply_is_text_and_can_be_continued(models, text, is
     assert (reply.message, reply.is_cut_off) == ({"role": "assistant", "content": text}, is_cut_off)
     rest = tokenizer.spell(tokens + template.continuation(reply, [user("Again")]))
     assert rest == f"{text}<|im_end|>\n<|im_start|>user\nAgain<|im_end|>\n<|im_start|>assistant\n"
+
+
+@pytest.mark.parametrize("depth", range(MAX_NESTING - 2, MAX_NESTING + 2))
+def test_a_reply_can_be_sent_back_however_its_arguments_nest(models, depth):
+    tokenizer, chat = Tokenizer(models("qwen3_5_think")), Chat.of([user("?")], [ADD])
+    text = CALLS["qwen3_5_think"].replace(">1<", f">{'[' * depth}1{']' * depth}<") + "<|im_end|>"
+    conversation = Conversation(ChatTemplate(tokenizer, "instructed"))
+    call = Call(conversation.prompt(chat), np.array(tokenizer.encode(text), np.int32))
+    reply = conversation.add(chat, call).message
+    assert ("tool_calls" in reply) == (depth != MAX_NESTING)  # deeper still, it is a string
+    extended = conversation.prompt(Chat.of([user("?"), reply, user("On")], [ADD]))
+    assert extended[len(call.prompt) :][: len(call.completion)].tolist() == call.completion.tolist()
+
+
+def test_a_chat_goes_on_from_its_own_reply_among_equal_ones(models):
+    tokenizer, chat = Tokenizer(models("qwen3")), Chat.of([user("?")])
+    conversation = Conversation(ChatTemplate(tokenizer, "instructed"))
+    prompt, texts = conversation.prompt(chat), ("Yes<|im_end|>", "Yes\n<|im_end|>")
+    calls = (Call(prompt, np.array(tokenizer.encode(t), np.int32), n) for n, t in enumerate(texts))
+    for text, reply in zip(texts, [conversation.add(chat, call) for call in calls], strict=True):
+        extended = conversation.prompt(Chat.of([user("?"), reply.message, user("On")]))
+        assert tokenizer.spell(extended[len(prompt) :].tolist()).startswith(text)
 
 
 def test_no_text_breaks_a_parser():

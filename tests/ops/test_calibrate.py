@@ -95,6 +95,14 @@ def test_revision_2_needs_no_proof_pass_and_reports_the_credit_lost(tiny, tmp_pa
     assert 12 / tokens <= found.tolerances["outlier_rate"] <= 0.02
 
 
+def test_an_agents_environment_is_calibrated_on_its_first_turn(tiny, tmp_path):
+    config = RunConfig(train_model_id=str(tiny), env_id="boxes", gen_max_tokens=8, group_size=2)
+    found = calibration.calibrate(
+        config, EngineConfig(pipeline_backend="torch"), CPU, tmp_path, 2, 0, False
+    )
+    assert found.results and found.credit_lost == 0
+
+
 def test_fp8_keeps_three_bits_of_each_weight_whatever_its_rows_scale():
     row = torch.tensor([448, 100, 17.5, -1.1, 0])
     scales = torch.tensor([[1], [2.0**-20]])
