@@ -26,7 +26,7 @@ class CacheEntry:
     def __init__(self, prompt: Prefix, prompt_length: int, rows: int, most: int) -> None:
         self.prompt = prompt.keys_and_values  # until the cache takes it in
         self.prompt_length, self.prompt_start = prompt_length, 0
-        copies = torch.zeros(rows, dtype=torch.long)
+        copies = [0] * rows
         self.states = {n: forks[prompt_length].state[copies] for n, forks in prompt.forks.items()}
         self.starts: Indices = np.zeros(rows, np.int64)  # of each running row
         self.length = self.room = 0  # of each row
@@ -36,7 +36,7 @@ class CacheEntry:
         """Drop the rows that have ended."""
         self.starts = self.starts[is_running]
         if self.states and not is_running.all():
-            rows = torch.from_numpy(np.flatnonzero(is_running))
+            rows = np.flatnonzero(is_running).tolist()
             self.states = {layer: state[rows] for layer, state in self.states.items()}
 
 

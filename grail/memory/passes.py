@@ -33,7 +33,8 @@ def weights(shape: Shape, device: DeviceConfig, name: str = "weights") -> Plan:
     own = shape.parameters
     if device.gpus_per_model > 1:  # whole layers are dealt out, and the rest stays together
         own = max(shape.outside_layers, own // device.gpus_per_model + shape.in_layer)
-    return Plan(Counter({name: size * own}), Counter(loading=size * shape.largest_tensor))
+    host = +Counter({"experts, while they load": size * shape.in_experts})
+    return Plan(Counter({name: size * own}), Counter(loading=size * shape.largest_tensor), host)
 
 
 def scoring(shape: Shape, device: DeviceConfig, work: Work) -> Plan:
@@ -123,13 +124,13 @@ def _forward(shape: Shape, device: DeviceConfig, tokens: int, key_tokens: int, w
         mlp += _FP32 * shape.hidden + size * shape.mlp
     attention = size * (3 * shape.hidden + 2 * shape.keys) + 2 * (size + _FP32) * shape.queries
     attending = tokens * attention + size * 2 * shape.keys * key_tokens
-    recurring = size * 5 * shape.hidden * tokens + shape.recurrent_bytes * work.longest_run // 2
+    recurring = size * 5 * shape.hidden * tokens + shape.recurrent_bytes * work.longest_run
     return max(tokens * mlp, attending + 3 * _scores(shape, device, work), recurring)
 
 
 def _routed(shape: Shape, size: int) -> int:
-    """Return a token's copies for its experts: as input, as output, and weighted in fp32."""
-    return shape.routed * shape.hidden * (2 * size + _FP32)
+    """Return a token's copies for its experts: input, output, reordered, and weighted in fp32."""
+    return shape.routed * shape.hidden * (3 * size + _FP32)
 
 
 def _scores(shape: Shape, device: DeviceConfig, work: Work) -> int:

@@ -136,7 +136,7 @@ def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
         return config
     try:
         text = parse_config(config).get_text_config()
-        aliases = {name: getattr(text, name) for name in text.attribute_map if hasattr(text, name)}
+        aliases = {name: getattr(text, name, None) for name in (*text.attribute_map, "layer_types")}
     except Exception as error:  # a bad config raises anything at all
         raise ConfigError(f"cannot read the model's config: {error!r:.300}") from error
     # A model without attention counts as having one head.

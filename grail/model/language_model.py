@@ -24,8 +24,7 @@ from grail.model.files import (
 )
 from grail.model.head import LogitTransform, logprobs_and_entropy
 from grail.model.spread import spread
-from grail.model.stored import StoredWeights, does_not_fit, stored_tensors
-from grail.model.stored import read_config as read_config
+from grail.model.stored import StoredWeights, does_not_fit, read_config, stored_tensors
 from grail.model.upcasting import can_upcast, needs_upcasting, upcast
 from grail.model.varlen import attention_for
 from grail.protocol.errors import ConfigError, OutageError

@@ -30,7 +30,7 @@ class State:
         """Return the states of several batches as one."""
         return cls({k: torch.cat([s.tensors[k] for s in states]) for k in states[0].tensors})
 
-    def __getitem__(self, rows: slice | Tensor) -> "State":
+    def __getitem__(self, rows: slice | list[int]) -> "State":
         return State({key: tensor[rows] for key, tensor in self.tensors.items()})
 
     def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
@@ -79,7 +79,7 @@ def recurrent_layers(module: Any) -> Iterator[Any]:
     """Yield the layers that carry a state. In `transformers`, each has a short convolution."""
     for part in module.modules():
         has_convolution = any(isinstance(child, torch.nn.Conv1d) for child in part.children())
-        if has_convolution and "cache" in signature(part.forward).parameters:
+        if has_convolution and "cache" in signature(type(part).forward).parameters:
             yield part
 
 

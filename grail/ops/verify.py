@@ -11,6 +11,7 @@ from grail.checkpoint.weights import Weights
 from grail.envs.data.rows import Dataset, open_rows
 from grail.envs.play import PlayedEpisode
 from grail.envs.task import Task
+from grail.generate.admission import admit
 from grail.generate.transcript import turns_of
 from grail.model.device import DeviceConfig, require_devices
 from grail.model.files import data_file, resolve_model
@@ -175,6 +176,7 @@ def _verify(
     # On a CPU, fp32 adds no drift of our own, and it is what the public network uses there.
     if (device.device, device.dtype) == ("cpu", "auto"):
         device = device.model_copy(update={"dtype": "float32"})
+    admit(folder)
     model = LanguageModel(device.activate())
     model.load(folder)
     results = list(submission.verify(Verifier(model, proof, task), challenge))

@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -8,11 +9,12 @@ from typer.testing import CliRunner
 from grail.cli.app import app
 from grail.generate.config import EngineConfig
 from grail.generate.launch import EnginePlan
-from grail.generate.layout import Footprint, Layout
+from grail.generate.layout import Footprint, Layout, cached_values
 from grail.generate.server import ServerProcess
 from grail.model.device import DeviceConfig
 from grail.ops.calibration import Numerics
 from grail.protocol.errors import ConfigError
+from tests.support.families import write_family
 
 
 def qwen(gb, hidden, layers, heads, key_heads):
@@ -234,3 +236,17 @@ def test_a_server_goes_on_until_one_of_the_new_layout_is_ready():
     assert back == back.towards(split, ONES[:4]) == Layout(tuple(ONES[:4]), split.provers)
     # A server that fills its GPU must make room for a prover.
     assert Layout(((0,),), ()).towards(shared := Layout(((0,),), (0,)), [(0,)]) is shared
+
+
+@pytest.mark.parametrize(
+    ("family", "growth"),
+    [
+        ("llama", 2 * 64),
+        ("gemma3_text", 64),
+        ("qwen3_5_text", 64),
+        ("deepseek_v3", 2 * 24),
+    ],
+)
+def test_a_servers_cache_grows_only_in_full_attention(tmp_path, family, growth):
+    config = json.loads((write_family(tmp_path, family) / "config.json").read_text())
+    assert cached_values(config, 101) - cached_values(config, 100) == growth
