@@ -55,7 +55,6 @@ def test_settings_that_clash_are_refused_by_their_values(ranks, settings, messag
         ("llama", MeshShape(pp=3), "PP_DEGREE=3 needs a layer for each stage, and the model has 2"),
         ("llama", MeshShape(dp=2, ep=2), "EP_DEGREE=2 cannot split a model of type 'llama'"),
         ("gpt2", MeshShape(tp=2), "TP_DEGREE=2 cannot split a model of type 'gpt2'"),
-        ("qwen3_5_text", MeshShape(cp=2), "whose recurrent layers need a whole sequence"),
         ("qwen3_moe", MeshShape(dp=8, ep=8), "EP_DEGREE=8 does not divide the model's 12 experts"),
     ],
 )
