@@ -21,7 +21,7 @@ from grail.model.scoring import Scores
 from grail.network.wallet import is_signed_by
 from grail.proof import Proof
 from grail.proof.base import Claim
-from grail.protocol.episode import Call, Episode, Group, Noise, Tokens
+from grail.protocol.episode import Call, Episode, Group, Images, Noise, Tokens
 from grail.protocol.errors import OutageError, ProtocolViolationError
 from grail.protocol.seeds import Assignment
 from grail.protocol.verdict import Breach, Findings, Outcome, Verdict
@@ -124,7 +124,7 @@ class Verifier:
                     claims[slot] = Claim(Episode(calls), calls, assignment, challenge, binding)
             elif not breaches:
                 call = replace(episode.call, seed=assignment.episode_seed(number, slot))
-                call = call.with_prompt(prompt.tokens) if prompt else call
+                call = call.with_prompt(prompt.tokens, prompt.images) if prompt else call
                 claims[slot] = Claim(episode, (call,), assignment, challenge, binding)
                 episodes[slot] = replace(episode, calls=(call,))
         return Examined(number, prompt, findings, claims, episodes)
@@ -202,7 +202,7 @@ class Verifier:
         for call in episode.calls:
             own = {"tokens": check_tokens(call, vocabulary, context)}
             if prompt and not prompt.stage:
-                own["prompt"] = check_prompt(call, prompt.tokens)
+                own["prompt"] = check_prompt(call, prompt.tokens, prompt.images)
             for check, breach in (own | self.proof.check_ending(call)).items():
                 findings[check] = findings.get(check) or _moved(breach, start)
             start += len(call.completion)
@@ -284,9 +284,9 @@ def check_signature(hotkey: str, message: bytes, signature: bytes) -> Breach | N
     return Breach(check="signature", detail="not signed by the miner", conclusive=True)
 
 
-def check_prompt(call: Call, expected: Tokens) -> Breach | None:
+def check_prompt(call: Call, expected: Tokens, images: Images = ()) -> Breach | None:
     """Require the prompt that the group's seed gives. Another digest is no proof of fabrication."""
-    if call.has_prompt(expected):
+    if call.has_prompt(expected, images):
         return None
     detail = "not the problem that its seed gives"
     return Breach(check="prompt", detail=detail, conclusive=not call.prompt_digest)

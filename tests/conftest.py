@@ -54,17 +54,33 @@ def _own_state_home(tmp_path_factory):
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state-home"))
 
 
-@pytest.fixture(scope="session")
-def smol():
-    """The folder of SmolLM2-135M-Instruct, downloaded by one worker at a time."""
-    from tests.support.models import SMOL
-
-    code = f"from grail.model.files import resolve_model; print(resolve_model({SMOL!r}))"
+def downloaded(model):
+    """The folder of a model of the hub, downloaded by one worker at a time."""
+    code = f"from grail.model.files import resolve_model; print(resolve_model({model!r}))"
     with FileLock(Path(tempfile.gettempdir()) / "grail-tests-download.lock", timeout=900):
         output = subprocess.check_output(
             [sys.executable, "-c", code], env=DOWNLOAD_ENV, timeout=900
         )
     return Path(output.decode().splitlines()[-1])
+
+
+@pytest.fixture(scope="session")
+def smol():
+    from tests.support.models import SMOL
+
+    return downloaded(SMOL)
+
+
+@pytest.fixture(scope="session")
+def smol_vlm():
+    return downloaded("HuggingFaceTB/SmolVLM-256M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def tiny_vlm(tmp_path_factory):
+    from tests.support.vision import write_vision_model
+
+    return write_vision_model(tmp_path_factory.mktemp("tiny-vlm"))
 
 
 @pytest.fixture(scope="session")

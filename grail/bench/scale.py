@@ -56,7 +56,13 @@ class _ConstantModel(LanguageModel):
     def context_length(self) -> int:
         return 2**20
 
-    def hidden_states(self, input_ids: Tensor, position_ids: Tensor, attend: Attend) -> Tensor:
+    def hidden_states(
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor,
+        attend: Attend,
+        features: Tensor | None = None,
+    ) -> Tensor:
         return _STATE.expand(*input_ids.shape, -1)
 
 

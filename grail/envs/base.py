@@ -10,6 +10,8 @@ from typing import Any, ClassVar
 from grail.envs.data.columns import Columns, Fields
 from grail.envs.data.hub import Hub
 from grail.envs.data.rows import Dataset, Row, Split, is_held_out
+from grail.model.images import image_part
+from grail.model.messages import Chat, has_images
 from grail.protocol.episode import ASSISTANT
 from grail.protocol.errors import ConfigError
 from grail.protocol.hashing import tagged_int
@@ -26,6 +28,7 @@ __all__ = [
     "Row",
     "RowEnvironment",
     "Split",
+    "image_part",
     "in_split",
 ]
 
@@ -101,6 +104,7 @@ class Environment(ABC):
     former_versions: ClassVar[tuple[int, ...]] = ()
     variants: ClassVar[tuple[str, ...]] = ()  # the first is the default
     roles: ClassVar[tuple[str, ...]] = (ASSISTANT,)  # which the model can play
+    shows_images: ClassVar[bool] = False  # selects revision 2, which a model that takes them needs
     trainer_only: ClassVar[bool] = False  # if other nodes can make its prompts, and cannot grade
     # What only the grader needs of a `Row`: "answer", and keys of `details`. Under revision 2 they
     # are published empty, and an environment that names any is started only where it grades.
@@ -221,6 +225,8 @@ def first_in_split(
 
 
 def _chat(problem: Problem) -> str:
+    if has_images(problem.messages):  # by their pixels, since encoders write different files
+        return Chat.of(problem.messages).digests[-1].hex()
     return json.dumps([dict(message) for message in problem.messages], sort_keys=True, default=str)
 
 

@@ -14,6 +14,7 @@ from grail.envs.base import Grade, Problem
 from grail.envs.config import GraderConfig
 from grail.envs.own_grader import OwnGrader
 from grail.envs.tags import read_reply
+from grail.model.messages import text_of
 from grail.protocol.errors import ConfigError
 from grail.runtime.files import expand_home
 from grail.runtime.threads import in_background
@@ -48,7 +49,7 @@ class Function(OwnGrader):
             "final_answer": read_reply(self.thinking_mode, completion).plain,
             "answer": problem.answer,
             "answers": list(problem.details["answers"]),
-            "prompt": problem.messages[-1]["content"],
+            "prompt": text_of(problem.messages[-1]["content"]),
             "messages": [dict(message) for message in problem.messages],
         }
         result = self._call(partial(self._function, **{n: offered[n] for n in self._wanted}))

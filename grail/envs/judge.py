@@ -13,6 +13,7 @@ from pydantic import BaseModel, Field
 from grail.envs.base import Grade, Problem
 from grail.envs.config import GraderConfig
 from grail.envs.own_grader import OwnGrader
+from grail.model.messages import text_of
 from grail.protocol.errors import ConfigError, MalformedError, OutageError
 from grail.protocol.hashing import tagged_hash
 from grail.protocol.schema import parse_json
@@ -78,7 +79,7 @@ class Judge(OwnGrader):
 
     def grade(self, problem: Problem, completion: str) -> Grade:
         case = {
-            "conversation": problem.messages,
+            "conversation": [{**m, "content": text_of(m["content"])} for m in problem.messages],
             "references": problem.details["answers"],
             "reply": completion,
         }

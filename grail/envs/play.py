@@ -16,8 +16,6 @@ from functools import partial
 from threading import Lock
 from typing import Any, Literal
 
-import numpy as np
-
 from grail.envs import endpoint
 from grail.envs.base import Agent, Environment, EpisodeOverError, Problem
 from grail.envs.faults import warn_of_fault
@@ -121,8 +119,8 @@ class Seat(Agent):
             self._key = self._key or "withdrawn"
             self._access.close()
 
-    def _prompt(self, chat: Chat) -> Tokens | str:
-        """Return a chat's tokens, or else the bound that it is over."""
+    def _prompt(self, chat: Chat) -> Call | str:
+        """Return a chat's tokens and images, or else the bound that it is over."""
         stage = self._game.stage
         policy, most = stage.policy, stage.limits.max_observation
         for text in chat.observations:
@@ -130,9 +128,9 @@ class Seat(Agent):
                 return f"an observation has more than {most} tokens"
         room = policy.context_length - policy.sampling.max_tokens
         if sum(len(message["content"]) for message in chat.messages) <= _CHARS_A_TOKEN * room:
-            prompt = self.conversation.prompt(chat)
-            if len(prompt) <= room:
-                return prompt
+            request = self.conversation.request(chat)
+            if len(request.prompt) <= room:
+                return request
         return f"a prompt is over the {room} tokens that max_tokens leaves of the context"
 
 
@@ -184,7 +182,7 @@ class Game(ABC):
             )
         )
 
-    def accept(self, seat: Seat, chat: Chat, prompt: Tokens | str, reply: Future[Reply]) -> None:
+    def accept(self, seat: Seat, chat: Chat, prompt: Call | str, reply: Future[Reply]) -> None:
         """Take a seat's request, with its prompt or the bound that it is over."""
         if self._has_ended:
             reply.set_exception(EpisodeOverError("the episode has ended"))
@@ -194,7 +192,7 @@ class Game(ABC):
         task.add_done_callback(partial(self._on_answered, reply))
 
     @abstractmethod
-    async def _complete(self, seat: Seat, prompt: Tokens | str) -> Call:
+    async def _complete(self, seat: Seat, prompt: Call | str) -> Call:
         """Return a request's finished call, or raise `EpisodeOverError`."""
 
     @abstractmethod
@@ -205,8 +203,8 @@ class Game(ABC):
     def _episode(self, ended: PlayedEpisode) -> PlayedEpisode:
         """Add the calls and the replies."""
 
-    def _new_call(self, seat: Seat, prompt: Tokens) -> Call:
-        call = Call(prompt, np.empty(0, np.int32), role=seat.role, role_index=seat.role_index)
+    def _new_call(self, seat: Seat, prompt: Call) -> Call:
+        call = replace(prompt, role=seat.role, role_index=seat.role_index)
         digest = call.digest
         repeats = self._sent[seat.role_index, digest.hash]
         self._sent[seat.role_index, digest.hash] += 1
@@ -222,7 +220,7 @@ class Game(ABC):
         return None
 
     async def _answer(
-        self, seat: Seat, chat: Chat, prompt: Tokens | str, reply: Future[Reply]
+        self, seat: Seat, chat: Chat, prompt: Call | str, reply: Future[Reply]
     ) -> None:
         try:
             self._replies.append(seat.conversation.add(chat, await self._complete(seat, prompt)))
@@ -270,7 +268,7 @@ class Game(ABC):
         bound, seat, opening = self._bound, self._seats[0], self.stage.opening
         if not self._replies:  # a slot without a call would be a gap
             self._bound, self._stands_in = None, True
-            prompt = seat.conversation.prompt(opening)
+            prompt = seat.conversation.request(opening)
             with suppress(EpisodeOverError):
                 call = await self._complete(seat, prompt)
                 self._replies.append(seat.conversation.add(opening, call))
@@ -288,7 +286,7 @@ class _LiveGame(Game):
         self._seeds: list[int | None] = []  # of the calls, as they started
         self._tokens = 0  # sampled, and reserved for the calls under way
 
-    async def _complete(self, seat: Seat, prompt: Tokens | str) -> Call:
+    async def _complete(self, seat: Seat, prompt: Call | str) -> Call:
         def bound() -> str | None:
             return self._bound or self._counted_bound(len(self._seeds), self._tokens)
 

@@ -19,6 +19,7 @@ from grail.protocol.policy import EnvSpec, ThinkingMode
 _BUILT_IN = {
     "last_word": "LastWord",
     "boxes": "Boxes",
+    "shapes": "Shapes",
     "open_ended": "OpenEnded",
     "sat": "Sat",
     "gsm8k": "Gsm8k",

@@ -13,9 +13,9 @@ from grail.envs.base import Environment, Problem
 from grail.envs.play import Sample, Stage, opening_of
 from grail.envs.tags import marked
 from grail.model.chat import ChatTemplate, Reply
-from grail.model.messages import Chat, Message, called, in_openai_form
+from grail.model.messages import Chat, Message, called, in_openai_form, pieces_of
 from grail.model.tool_calls import ToolCall, write_in_tags
-from grail.protocol.episode import Call, Tokens
+from grail.protocol.episode import Call, Images, Tokens
 from grail.protocol.policy import EpisodeLimits, Policy, Sampling
 
 _CONTEXT = 2**20  # of bytes, which stand for tokens
@@ -38,6 +38,9 @@ class StandIn(ChatTemplate):
     def encode(self, chat: Chat) -> list[int]:
         names = ", ".join(tool["function"]["name"] for tool in chat.tools)
         return _bytes((f"tools: {names}\n" if names else "") + _lines(chat.messages))
+
+    def images(self, messages: Sequence[Message], tokens: Sequence[int], offset: int = 0) -> Images:
+        return ()  # its text names each by a digest
 
     def count_tokens(self, text: str) -> int:
         return len(text) // _BYTES_A_TOKEN
@@ -101,7 +104,8 @@ def _value(schema: object, words: Sequence[str], rng: random.Random) -> Any:
 def _lines(messages: Sequence[Message]) -> str:
     calls = ([call["function"] for call in message.get("tool_calls", ())] for message in messages)
     return "".join(
-        f"{message['role']}: {message['content']}{json.dumps(own) if own else ''}\n"
+        f"{message['role']}: {''.join(map(str, pieces_of(message)))}"
+        f"{json.dumps(own) if own else ''}\n"
         for message, own in zip(messages, calls, strict=True)
     )
 

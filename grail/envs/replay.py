@@ -11,7 +11,7 @@ from itertools import pairwise
 from grail.envs.base import EpisodeOverError
 from grail.envs.play import Game, PlayedEpisode, Seat, Stage, report_ending
 from grail.model.batch import common_prefix
-from grail.protocol.episode import Call, Episode, PromptDigest, Tokens
+from grail.protocol.episode import Call, Episode, PromptDigest
 from grail.protocol.verdict import Breach
 
 # A replay has this much more of the policy's `tool_seconds`, for a slower machine's sake.
@@ -40,13 +40,13 @@ class _Replay(Game):
         self._is_oversized = self._is_slow = False
         self._started = self._last_request = time.monotonic()
 
-    async def _complete(self, seat: Seat, prompt: Tokens | str) -> Call:
+    async def _complete(self, seat: Seat, prompt: Call | str) -> Call:
         self._last_request = time.monotonic()
         if isinstance(prompt, str):
             self._bound, self._is_oversized = self._bound or prompt, True
         elif self._stands_in and self._has_strayed and not self._is_oversized:
             pass  # `play` did make a call
-        elif unused := self._unused[seat.role_index, PromptDigest.of(prompt)]:
+        elif unused := self._unused[seat.role_index, prompt.digest]:
             call, index = self._new_call(seat, prompt), unused.popleft()
             self._used[call.seed] = index
             return replace(call, completion=self._stored.calls[index].completion)

@@ -29,9 +29,9 @@ from grail.envs.replay import replay_episode
 from grail.envs.resting import RowDraw
 from grail.envs.tags import format_of, marked, styled
 from grail.model.chat import ChatTemplate
-from grail.model.messages import with_system
+from grail.model.messages import has_images, in_openai_form, with_system
 from grail.model.tokenizer import Tokenizer
-from grail.protocol.episode import Episode, Group, Tokens
+from grail.protocol.episode import Episode, Group, Images, Tokens
 from grail.protocol.errors import ConfigError, MalformedError
 from grail.protocol.hashing import shuffled, tagged_int
 from grail.protocol.policy import Policy, ThinkingMode
@@ -55,6 +55,7 @@ class Prompt:
     messages: Sequence[Mapping[str, Any]] = ()  # the problem's, with the policy's system prompt
     row: int | None = None  # its number among the training rows, if it is one
     stage: Stage | None = None  # if the environment plays its own episodes
+    images: Images = ()  # among its tokens
 
 
 @dataclass(frozen=True)
@@ -179,6 +180,8 @@ class Task:
         for env_id, env in self.envs.items():
             if env_id in self.shown:
                 _require_same_prompts(env, self.shown[env_id])
+            if env.shows_images:
+                self.tokenizer.images()
             if defines_play(type(env)):
                 self.tokenizer.require_embedded(
                     self.template.encode(opening_of(env, Problem((), ""), ""))
@@ -259,15 +262,19 @@ class Task:
         if split == "train" and env in self.shown:
             asked = make_problem(self.shown[env], seed, split)
         messages: Sequence[Mapping[str, Any]]
-        if stage := self._stage(self.envs[env], asked):
-            messages, tokens = stage.opening.messages, self.template.encode(stage.opening)
+        stage, images = self._stage(self.envs[env], asked), Images()
+        if stage or has_images(asked.messages):
+            system = self.policy.system_prompt
+            chat = stage.opening if stage else opening_of(self.envs[env], asked, system)
+            messages, tokens = [*map(in_openai_form, chat.messages)], self.template.encode(chat)
+            images = self.template.images(chat.messages, tokens)
         else:
             messages = with_system(asked.messages, self.policy.system_prompt)
             tokens = self.tokenizer.encode_chat(messages, self.policy.thinking_mode)
         # A row can spell out an added token that the model has no embedding for.
         if 0 < len(tokens) <= self._room and max(tokens) < self.tokenizer.embeddings:
             row = seed % rows if rows else None
-            return Prompt(problem, np.array(tokens, dtype=np.int32), env, messages, row, stage)
+            return Prompt(problem, np.array(tokens, np.int32), env, messages, row, stage, images)
         return None
 
     def _stage(self, env: Environment, problem: Problem) -> Stage | None:

@@ -19,8 +19,10 @@ from grail.model.batch import PackedBatch, Segment
 from grail.model.files import CONFIG_FILE, parse_config, read_json, text_config
 from grail.model.head import HeadOutput
 from grail.model.language_model import LanguageModel, StreamedModel
-from grail.model.scoring import hidden_states_in_passes
-from grail.protocol.episode import Call
+from grail.model.scoring import batch_hidden_states, hidden_states_in_passes
+from grail.model.tower import stock_inputs
+from grail.model.vision import Vision
+from grail.protocol.episode import Call, Picture, PlacedImage
 from grail.protocol.errors import ConfigError
 
 TOLERANCE = 0.005  # on the logprob of any id at any position
@@ -122,6 +124,23 @@ def _differences(
     ]:
         yield where, float(gaps(hidden_states_in_passes(ours, batch, size)[paths], expected).max())
     yield "in generation", float(gaps(decoded, expected[0, -_DECODED:]).max())
+    if ours.images:
+        call, inputs = _with_image(ours.images.vision, rows[0])
+        expected = stock.module(**inputs, use_cache=False).logits[0].log_softmax(dim=1)
+        batch = PackedBatch.pack([call], feed_last=True)
+        yield "after an image", float(gaps(batch_hidden_states(ours, batch), expected).max())
+
+
+def _with_image(vision: Vision, text: np.ndarray) -> tuple[Call, dict[str, Tensor]]:
+    """Put noise for an image into a text. Returns that as we take it, and as the model does."""
+    side, text = vision.side, text[text != vision.placeholder]
+    picture = Picture(side, side, np.random.default_rng(0).bytes(3 * side**2))
+    ids = np.insert(text, _WINDOW, [vision.placeholder] * vision.length)
+    image, own = PlacedImage(picture, _WINDOW, vision.length), ids.astype(np.int32)
+    inputs = stock_inputs(vision, torch.from_numpy(vision.pixel_values(picture)))
+    return Call(own[:-1], own[-1:], images=(image,)), inputs | {
+        "input_ids": torch.tensor(ids)[None]
+    }
 
 
 def _decode(model: LanguageModel, tokens: Tensor) -> tuple[Tensor, Tensor]:

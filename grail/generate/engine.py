@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from grail.protocol.episode import Noise, Tokens
+from grail.protocol.episode import Images, Noise, Tokens
 from grail.protocol.errors import ConfigError
 from grail.protocol.policy import Sampling
 
@@ -16,12 +16,13 @@ class EngineError(ConfigError):
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """How a completion is drawn, and where it ends."""
+    """How a completion is drawn, where it ends, and the images that it is shown."""
 
     sampling: Sampling
     stop_ids: frozenset[int]
     # Calls with an equal object here share a prefix, and so go to one server. It is held weakly.
     affinity: object = field(default=None, compare=False)
+    images: Images = ()  # in the prompt, whose tokens alone do not tell them apart
 
 
 class Engine(Protocol):

@@ -12,7 +12,7 @@ from grail.envs.grading import reward_of
 from grail.envs.play import PlayedEpisode
 from grail.envs.task import Prompt, Task
 from grail.generate.transcript import Turn, transcript_lines, turns_of
-from grail.model.messages import in_openai_form, text_of
+from grail.model.messages import image_urls, in_openai_form, text_of
 from grail.protocol.episode import Episode, Floats, Group
 from grail.telemetry.logs import printable
 
@@ -49,6 +49,11 @@ class Rollout(BaseModel, frozen=True):
     @property
     def question(self) -> str:
         return text_of(self.messages[-1]["content"])
+
+    @property
+    def images(self) -> list[str]:
+        """Those of a one-turn rollout's prompt, as data URLs. An agent's are in its turns."""
+        return [] if self.turns else image_urls(self.messages)
 
     def with_logprobs(self, logprobs: Sequence[float]) -> "Rollout":
         """Add the logprobs of all its sampled tokens, call after call."""

@@ -18,7 +18,7 @@ from typing import Any, Generic, TypeVar
 from grail.envs.play import play_episode
 from grail.envs.task import Prompt, Task
 from grail.generate.engine import Engine, SamplingParams
-from grail.protocol.episode import Call, Episode, Group, Tokens
+from grail.protocol.episode import Call, Episode, Group, Images, Tokens
 from grail.protocol.errors import OutageError
 from grail.protocol.seeds import Assignment
 from grail.runtime.loop import WAKE_SECONDS, Notifier, call_soon, cancel, in_thread, running
@@ -63,16 +63,18 @@ async def play(
     is_late: Callable[[], bool] = lambda: False,
 ) -> Episode:
     """Play one episode, which for a one-turn task is one call, with the slot's own seed."""
-    params = SamplingParams(task.policy.sampling, task.tokenizer.stop_ids, prompt)
+    params = SamplingParams(task.policy.sampling, task.tokenizer.stop_ids, prompt, prompt.images)
     if prompt.stage is None:
         completion = await engine.generate(prompt.tokens, seed, params)
-        return Episode((Call(prompt.tokens, completion, seed),))
+        return Episode((Call(prompt.tokens, completion, seed, images=prompt.images),))
     first_call = asyncio.get_running_loop().create_future()
     _first_calls.get([]).append(first_call)
 
     async def sample(call: Call) -> Tokens:
         first_call.cancel()
-        return await engine.generate(call.prompt, call.seed or 0, params)
+        return await engine.generate(
+            call.prompt, call.seed or 0, replace(params, images=call.images)
+        )
 
     return await play_episode(prompt.stage, seed, sample, is_late)
 
@@ -97,13 +99,20 @@ def generate_groups(
 
 
 def generate_tokens(
-    engine: Engine, requests: Iterable[tuple[Tokens, Sequence[int]]], params: SamplingParams
+    engine: Engine,
+    requests: Iterable[tuple[Tokens, Sequence[int]]],
+    params: SamplingParams,
+    images: Sequence[Images] = (),
 ) -> list[list[Tokens]]:
-    """Return a completion for each seed of each (prompt, seeds), in order. This needs no task."""
+    """Return a completion for each seed of each (prompt, seeds), in order. This needs no task.
+
+    `images` has each request's, if they are not those of `params`.
+    """
 
     def start(request: tuple[int, tuple[Tokens, Sequence[int]]]) -> list[Coroutine[Any, Any, Any]]:
-        _, (prompt, seeds) = request
-        together = replace(params, affinity=frozenset(seeds))
+        number, (prompt, seeds) = request
+        shown = images[number] if images else params.images
+        together = replace(params, affinity=frozenset(seeds), images=shown)
         return [engine.generate(prompt, seed, together) for seed in seeds]
 
     async def finish(request: Any, calls: Sequence[Awaitable[Tokens]]) -> tuple[int, list[Tokens]]:

@@ -20,6 +20,7 @@ from grail.generate.engine import EngineError, SamplingParams
 from grail.generate.layout import attention_heads, is_divisible
 from grail.generate.server_api import Api, LaunchOptions, Request, Response
 from grail.model.files import CONFIG_FILE, read_json, text_config, weight_files
+from grail.model.vision import Vision
 from grail.protocol.errors import GrailError, OutageError
 from grail.protocol.hashing import tagged_hash
 from grail.protocol.policy import Sampling
@@ -48,6 +49,7 @@ class ServedModel:
     config: dict[str, Any]
     context_length: int
     version: str
+    vision: Vision | None
     held: HeldWeights | None = None  # to send, in place of the folder's
 
     @classmethod
@@ -61,7 +63,7 @@ class ServedModel:
         if held:
             version = "grail-" + secrets.token_hex(8)
         longest = context_length or text_config(config)["max_position_embeddings"]
-        return cls(folder, config, longest, version, held)
+        return cls(folder, config, longest, version, Vision.read(folder), held)
 
 
 class CancelScope:

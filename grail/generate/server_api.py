@@ -28,6 +28,7 @@ class Request:
     seed: int
     max_tokens: int
     params: SamplingParams
+    image_urls: Sequence[str] = ()  # for each of which `tokens` has one placeholder
 
     def shared_parameters(self) -> dict[str, object]:
         """Return every value, since a server fills gaps from its flags or the model's files."""
@@ -53,6 +54,7 @@ class Response:
     tokens: list[int]
     aborted: bool
     versions: set[str]  # of the weights that drew the tokens
+    prompt_tokens: int | None = None  # with its images' placeholders
 
 
 class _Span(BaseModel):
@@ -118,6 +120,7 @@ class _Meta(_VersionReply):
     """What SGLang says of a completion."""
 
     finish_reason: _Finish
+    prompt_tokens: int | None = None
     weight_versions: list[_Span] | None = None
 
 
@@ -209,6 +212,7 @@ class SGLang:
             "min_new_tokens": 0,
         }
         body = {"input_ids": request.tokens, "sampling_params": request.shared_parameters() | own}
+        body |= {"image_data": request.image_urls} if request.image_urls else {}
         data = await self.endpoint.call("/generate", body, seconds=_COMPLETION_SECONDS)
         reply = self.endpoint.parse(_SGLangReply, data)
         meta = reply.meta_info
@@ -217,6 +221,7 @@ class SGLang:
             reply.output_ids,
             aborted=meta.finish_reason.type == "abort",
             versions=versions or {str(meta.weight_version)},
+            prompt_tokens=meta.prompt_tokens,
         )
 
 
@@ -228,10 +233,17 @@ class _Choice(BaseModel):
     weight_versions: list[_Span] | None = None
 
 
+class _Usage(BaseModel):
+    """What vLLM has counted."""
+
+    prompt_tokens: int | None = None
+
+
 class _VLLMReply(BaseModel):
     """vLLM's reply to a request for one completion."""
 
     choices: list[_Choice] = Field(min_length=1, max_length=1)
+    usage: _Usage | None = None
 
 
 class _Paused(BaseModel):
@@ -312,10 +324,13 @@ class VLLM:
     async def complete(self, request: Request) -> Response:
         own = {"seed": request.seed, "max_tokens": request.max_tokens, "min_tokens": 0}
         body = {"token_ids": request.tokens, "sampling_params": request.shared_parameters() | own}
+        if request.image_urls:
+            body["content_parts"] = [{"type": "image_url", "url": u} for u in request.image_urls]
         data = await self.endpoint.call("/inference/v1/generate", body, seconds=_COMPLETION_SECONDS)
-        [choice] = self.endpoint.parse(_VLLMReply, data).choices
+        reply = self.endpoint.parse(_VLLMReply, data)
+        [choice], counted = reply.choices, reply.usage.prompt_tokens if reply.usage else None
         versions = {span.version for span in choice.weight_versions or ()}
-        return Response(choice.token_ids or [], choice.finish_reason == "abort", versions)
+        return Response(choice.token_ids or [], choice.finish_reason == "abort", versions, counted)
 
     async def _get(self, path: str) -> bytes:
         try:

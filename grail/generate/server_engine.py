@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from functools import lru_cache
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
@@ -15,13 +16,16 @@ from grail.generate.endpoint import UnavailableError
 from grail.generate.engine import EngineError, SamplingParams
 from grail.generate.server import CancelScope, ServedModel, Server, ServerProcess, silence
 from grail.generate.server_api import Api, Request, Response
-from grail.protocol.episode import Tokens
+from grail.model.images import data_url
+from grail.model.vision import Vision, no_images
+from grail.protocol.episode import Images, Picture, Tokens
 from grail.protocol.errors import OutageError, ProtocolViolationError
-from grail.runtime.loop import Notifier, cancel, run
+from grail.runtime.loop import Notifier, cancel, in_thread, run
 
 _QUEUED_SHARE = 0.125  # of a server's running requests, waiting there so that it never runs dry
 _FAULTS = 6  # in a row, before a completion is given up
 _PAUSE_SECONDS = 0.05
+_KEPT_IMAGES = 128
 HOPELESS_SECONDS = 900
 
 log = logging.getLogger(__name__)
@@ -79,13 +83,14 @@ class ServerEngine:
     async def generate(self, prompt: Tokens, seed: int, params: SamplingParams) -> Tokens:
         model, ids = self._loaded(), prompt.tolist()
         _require_known(model, ids, "a prompt")  # such an id kills SGLang
+        ids, urls = await _with_images(model, ids, params.images)
         tokens: list[int] = []
         faults, limit = 0, params.sampling.max_tokens
         async with self._watched(), self._counted():
             # The noise depends on the position alone, so a cut completion goes on unchanged.
             while len(tokens) < limit and not (tokens and tokens[-1] in params.stop_ids):
                 server = await self._server_for(params.affinity)
-                request = Request(ids + tokens, seed, limit - len(tokens), params)
+                request = Request(ids + tokens, seed, limit - len(tokens), params, urls)
                 epoch, more = server.epoch, []
                 try:
                     more = _usable(model, request, await server.complete(request))
@@ -197,13 +202,42 @@ def _usable(model: ServedModel, request: Request, response: Response) -> list[in
         )
     if tokens and response.versions != {model.version}:
         raise OutageError(f"the engine drew from other weights: {response.versions!r:.100}")
+    if tokens and request.image_urls:
+        _require_same_images(request, response)
     _require_known(model, tokens, "the engine's reply")
     ends = (tokens.index(stop) + 1 for stop in request.params.stop_ids if stop in tokens)
     return tokens[: min([request.max_tokens, *ends])]
 
 
+async def _with_images(
+    model: ServedModel, prompt: list[int], images: Images
+) -> tuple[list[int], list[str]]:
+    """Return a prompt as a server takes it, with images that need no more resampling."""
+    if not images:
+        return prompt, []
+    if not (vision := model.vision):
+        raise no_images()
+    urls = await in_thread(lambda: [_fitted_url(vision, image.picture) for image in images])
+    return vision.collapsed(prompt, images), urls
+
+
+@lru_cache(_KEPT_IMAGES)
+def _fitted_url(vision: Vision, picture: Picture) -> str:
+    return data_url(vision.fitted(picture))
+
+
+def _require_same_images(request: Request, response: Response) -> None:
+    """A server that tiles an image, or drops it, would draw from another prompt in silence."""
+    added = sum(image.length + sum(image.frame) - 1 for image in request.params.images)
+    if response.prompt_tokens != (expected := len(request.tokens) + added):
+        raise EngineError(
+            f"the engine has made {response.prompt_tokens} tokens of a prompt with images, which "
+            f"has {expected}: start it on a checkpoint's own folder, or use --engine torch"
+        )
+
+
 def _require_known(model: ServedModel, tokens: list[int], what: str) -> None:
-    size = model.config["vocab_size"]
+    size = (model.config.get("text_config") or model.config)["vocab_size"]
     if tokens and not 0 <= min(tokens) <= max(tokens) < size:
         raise EngineError(
             f"{what} has ids outside the model's vocabulary of {size}: "

@@ -14,7 +14,7 @@ from torch import Tensor
 from grail.generate.engine import SamplingParams
 from grail.generate.kv_cache import CacheEntry, KVCache
 from grail.model.attention import Prefix, tree_attention
-from grail.model.batch import Segment
+from grail.model.batch import Segment, distinct_pictures, with_features
 from grail.model.device import to_device
 from grail.model.head import Draws, broken_model, head_output, penalize, row_chunks
 from grail.model.language_model import LanguageModel
@@ -193,15 +193,18 @@ class _Group:
         self._lengths = np.zeros(size, np.int64)  # 0 while a completion is running
         self._rows = np.arange(size)  # the completion in each row of the tensors
 
-        prefix, prompt = Prefix(), to_device(self.prompt.astype(np.int64), device)
+        prefix = Prefix()
         attend = tree_attention(model.attention, [Segment(0, length)], prefix, [length])
-        hidden = model.hidden_states(prompt, torch.arange(length, device=device), attend)
+        pictures = distinct_pictures(images := self.params.images)
+        ids = to_device(with_features(self.prompt, images, pictures).astype(np.int64), device)
+        positions, features = torch.arange(length, device=device), model.image_features(pictures)
+        hidden = model.hidden_states(ids, positions, attend, features)
         self.hidden_states = hidden[-1].repeat(size, 1)  # they predict each row's next token
         self.cached = CacheEntry(prefix, length, size, self._max_tokens)
         self.seen: Tensor | None = None  # the ids that the repetition penalty applies to
         if not self.params.sampling.is_plain:
             self.seen = torch.zeros((size, len(model.head)), dtype=torch.bool, device=device)
-            self.seen[:, prompt] = True
+            self.seen[:, to_device(self.prompt.astype(np.int64), device)] = True
 
     @property
     def seeds(self) -> np.ndarray:

@@ -1,15 +1,17 @@
 """An agent's episode as people read it: turn by turn, with what was sampled set apart."""
 
 from collections.abc import Iterator, Sequence
+from operator import not_
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from grail.envs.base import Grade
 from grail.envs.grading import reward_of
 from grail.envs.play import PlayedEpisode
 from grail.model.chat import ChatTemplate
+from grail.model.images import data_url
 from grail.protocol.episode import Call
 from grail.telemetry.logs import printable
 
@@ -33,6 +35,7 @@ class Turn(BaseModel, frozen=True):
     tool_calls: list[dict[str, Any]]  # in OpenAI's form
     logprobs: list[float] | None = None  # at temperature 1
     reward: float | None = None  # of its role
+    images: list[str] = Field([], exclude_if=not_)  # in its prompt, as data URLs
 
     def heading(self, index: int) -> str:
         """Say which turn it is, and whose."""
@@ -64,6 +67,7 @@ def turns_of(episode: PlayedEpisode, grade: Grade | None, template: ChatTemplate
             completion_tokens=sampled,
             tool_calls=reply.message.get("tool_calls", []),
             reward=reward_of(grade, call.role) if grade else None,
+            images=[data_url(image.picture) for image in call.images if image.start >= known],
         )
         turns.append(turn)
     return turns
@@ -86,4 +90,5 @@ def _shared(earlier: Call, call: Call) -> int:
     """Return the length of a call's prompt and completion, if another's prompt starts with both."""
     tokens = np.concatenate((earlier.prompt, earlier.completion))
     is_prefix = earlier.role == call.role and np.array_equal(tokens, call.prompt[: len(tokens)])
-    return len(tokens) if is_prefix else 0
+    sees_the_same = call.images[: len(earlier.images)] == earlier.images
+    return len(tokens) if is_prefix and sees_the_same else 0

@@ -32,6 +32,7 @@ CHEATS = {
     "fake-observation": "samples against a tool result of its own",
     "drop-turn": "leaves out each episode's last call",
     "swap-roles": "gives each call to another role",
+    "wrong-image": "samples against a blank picture, under the right prompt's hash",
 }
 # These can earn what honest work does, since an audit need not tell them from numerical drift.
 WITHIN_DRIFT = ("int8", "nudge-eos", "fork", "fp8")
@@ -39,11 +40,12 @@ DEFAULT_CHEATS = ("best-of-n",)
 # Those that need an environment that defines `play`, and those that need one that does not.
 FOR_AGENTS = ("fake-observation", "drop-turn", "swap-roles")
 FOR_ONE_TURN = ("edit", "early-eos", "nudge-eos", "fork")
+FOR_IMAGES = ("wrong-image",)
 
 # Revision 2 has no claim to forge, and a local network of revision 1 audits every episode.
 _ONLY_UNDER = {
     **dict.fromkeys(("zero-sketch", "fake-logprobs", "fake-reward"), 1),
-    **dict.fromkeys(("lazy-upload", "long-junk", "flood", *FOR_AGENTS), 2),
+    **dict.fromkeys(("lazy-upload", "long-junk", "flood", *FOR_AGENTS, *FOR_IMAGES), 2),
 }
 
 
@@ -56,6 +58,8 @@ def describe_cheat(name: str) -> str:
     """Say what a cheat does, where it applies, and whether it is within drift."""
     if name in FOR_AGENTS:
         return f"{CHEATS[name]} (agents)"
+    if name in FOR_IMAGES:
+        return f"{CHEATS[name]} (images)"
     if name in _ONLY_UNDER:
         return f"{CHEATS[name]} (revision {_ONLY_UNDER[name]})"
     return f"{CHEATS[name]} (within drift)" if name in WITHIN_DRIFT else CHEATS[name]

@@ -17,6 +17,7 @@ from grail.envs.registry import open_env
 from grail.localnet.catalogue import (
     DEFAULT_CHEATS,
     FOR_AGENTS,
+    FOR_IMAGES,
     FOR_ONE_TURN,
     cheat_name,
     cheats_under,
@@ -354,6 +355,12 @@ def _require_suited(cheats: Sequence[str], env: str) -> None:
     if unfit := [c for c in cheats if c in (FOR_ONE_TURN if has_agents else FOR_AGENTS)]:
         needed = "tasks of one turn" if has_agents else "an agent's task, such as --env boxes"
         raise ConfigError(f"the cheat {unfit[0]} needs {needed}: leave it out, or change --env")
+    may_show = any(c.kind.shows_images or c.reads_rows for c in parse_choices(env))
+    if not may_show and (unfit := [cheat for cheat in cheats if cheat in FOR_IMAGES]):
+        raise ConfigError(
+            f"the cheat {unfit[0]} needs a task with images, such as --env shapes: "
+            "leave it out, or change --env"
+        )
 
 
 def _canonical_model(model: str) -> str:

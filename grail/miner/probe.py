@@ -31,17 +31,19 @@ def probe(
     engine: Engine, replay: Callable[[ProofJob], list[ProofResult]], task: Task, folder: Path
 ) -> None:
     """Raise `EngineError` unless a few of the engine's completions are the seeded draw."""
-    prompt = task.prompt(lambda attempt: attempt, "train").tokens[-_PROMPT_TOKENS:]
+    first = task.prompt(lambda attempt: attempt, "train")
+    prompt, images = first.tokens if first.images else first.tokens[-_PROMPT_TOKENS:], first.images
     length = min(_SAMPLING.max_tokens, task.policy.sampling.max_tokens)
     sampling = _SAMPLING.model_copy(update={"max_tokens": length})
-    params = SamplingParams(sampling, task.tokenizer.stop_ids)
+    params = SamplingParams(sampling, task.tokenizer.stop_ids, images=images)
     proof = ProofV6(sampling)  # for its replay of the draw, whichever proof the policy has
 
     def generate() -> list[Tokens]:
         return generate_tokens(engine, [(prompt, _SEEDS)], params)[0]
 
     def misses(completions: list[Tokens], noise: Noise) -> float:
-        calls = [Call(prompt, *drawn) for drawn in zip(completions, _SEEDS, strict=True)]
+        pairs = zip(completions, _SEEDS, strict=True)
+        calls = [Call(prompt, *drawn, images=images) for drawn in pairs]
         job = ProofJob(folder, proof, calls, Assignment("probe", 0, b"", "", noise))
         margins = [p.margins for p in replay(job) if p.margins is not None]
         return float(np.mean(np.concatenate(margins) > _CLEAR_MISS))

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from grail.protocol.episode import Call, Tokens
+from grail.protocol.episode import Call, Images, Picture, PlacedImage, Tokens
 
 Indices = NDArray[np.int64]
 
@@ -28,9 +28,10 @@ class PackedBatch:
     """The input of one forward pass. Results come per sampled token, in the order of `calls`."""
 
     calls: tuple[Call, ...]
-    input_ids: Tokens
+    input_ids: Tokens  # where an image stands, -1 - n for the nth feature of `pictures`
     segments: tuple[Segment, ...]
     paths: tuple[Indices, ...]  # for each call, where its tokens are in the row
+    pictures: tuple[Picture, ...] = ()  # each once
 
     @classmethod
     def pack(cls, calls: Sequence[Call], feed_last: bool = False) -> "PackedBatch":
@@ -39,7 +40,12 @@ class PackedBatch:
         A completion's last token predicts nothing, so only `feed_last` puts it in the row.
         """
         end = None if feed_last else -1
-        sequences = [np.concatenate((c.prompt, c.completion[:end]), dtype=np.int32) for c in calls]
+        pictures = distinct_pictures([image for call in calls for image in call.images])
+        prompts = (with_features(call.prompt, call.images, pictures) for call in calls)
+        sequences = [
+            np.concatenate((prompt, call.completion[:end]), dtype=np.int32)
+            for prompt, call in zip(prompts, calls, strict=True)
+        ]
         runs, segments, paths, size = [], list[Segment](), {}, 0
         previous, path = np.empty(0, np.int32), np.empty(0, np.int64)
         # In sorted order, a sequence shares with the one before it all that it shares with any.
@@ -55,7 +61,7 @@ class PackedBatch:
                 segments.append(Segment(start, len(previous) - start))
                 size += len(new)
         in_order = tuple(paths[index] for index in range(len(calls)))
-        return cls(tuple(calls), np.concatenate(runs), tuple(segments), in_order)
+        return cls(tuple(calls), np.concatenate(runs), tuple(segments), in_order, pictures)
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -90,6 +96,19 @@ class PackedBatch:
             return self
         segments = (*self.segments, Segment(0, padding))
         return replace(self, input_ids=np.pad(self.input_ids, (0, padding)), segments=segments)
+
+
+def distinct_pictures(images: Sequence[PlacedImage]) -> tuple[Picture, ...]:
+    """Return each of these images' pictures once."""
+    return tuple(dict.fromkeys(image.picture for image in images))
+
+
+def with_features(prompt: Tokens, images: Images, pictures: Sequence[Picture]) -> Tokens:
+    """Give each placeholder the id of its feature, so that two images never share a prefix."""
+    ids = prompt.copy() if images else prompt
+    for picture, start, length, _ in images:
+        ids[start : start + length] = -1 - pictures.index(picture) * length - np.arange(length)
+    return ids
 
 
 def runs_within(lengths: Sequence[int], budget: int) -> Iterator[slice]:

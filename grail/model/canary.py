@@ -4,6 +4,7 @@ It travels in each checkpoint of revision 2. A node that disagrees has a wrong k
 tensor, so its results must not count for or against anybody.
 """
 
+from operator import not_
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
@@ -17,7 +18,7 @@ from grail.model.device import to_device
 from grail.model.files import CANARY_FILE
 from grail.model.head import Draws, HeadOutput, broken_model, head_output
 from grail.protocol.draw import draw_position
-from grail.protocol.episode import Call, Noise
+from grail.protocol.episode import Call, Noise, Picture
 from grail.protocol.errors import MalformedError, OutageError
 from grail.protocol.policy import Policy
 from grail.protocol.schema import Record, parse_json
@@ -32,10 +33,13 @@ TEXT = (
     "** 2. If 12x + 5 = 41, then x is small; la mer est calme ce soir, and nobody knows why."
 )
 SEED = 1
+PICTURE = Picture(8, 8, bytes(n * n % 251 for n in range(3 * 8 * 8)))
 
 _MOST_TOKENS = 96
 _SHARE_OF_MARGIN = 0.25
 _LEAST_LIMIT = 0.15  # a margin that is too tight must not stop every node
+_FEATURES, _STRIDE = 512, 1_000_003
+_FEATURE_LIMIT = 0.25  # on their median difference, over their median size
 _MAX_BYTES = 1 << 16
 
 _Ids = Annotated[
@@ -53,6 +57,8 @@ class Canary(Record):
     sglang: _Ids
     vllm: _Ids
     limit: float = Field(gt=0)  # on the median difference, which a flipped expert does not move
+    # Of a model that takes images: some of its features of `PICTURE`.
+    features: tuple[float, ...] = Field((), max_length=_FEATURES, exclude_if=not_)
 
     @model_validator(mode="after")
     def _is_aligned(self) -> Self:
@@ -80,6 +86,7 @@ class Canary(Record):
             sglang=tuple(output.sample(Draws(seeds, positions, 1, "sglang")).tolist()),
             vllm=tuple(output.sample(Draws(seeds, positions, 1, "vllm")).tolist()),
             limit=max(_LEAST_LIMIT, _SHARE_OF_MARGIN * policy.tolerances.margin),
+            features=tuple(float(f"{value:.4g}") for value in _features(model).tolist()),
         )
 
     @classmethod
@@ -114,6 +121,29 @@ class Canary(Record):
                 f"and drift explains {self.limit:.2g}: check this node's GPU, its precision, and "
                 "its versions of torch, transformers and their kernels"
             )
+        if self.features and not (error := self.feature_error(model)) <= _FEATURE_LIMIT:
+            raise OutageError(
+                f"our features of an image on {model.device} differ from the trainer's by "
+                f"{error:.0%}, and drift explains {_FEATURE_LIMIT:.0%}: check this node's GPU, and "
+                "its versions of torch, transformers and Pillow"
+            )
+
+    @torch.inference_mode()
+    def feature_error(self, model: "LanguageModel") -> float:
+        """Return the relative difference between a vision tower's features and the trainer's."""
+        own, expected = _features(model), torch.tensor(self.features)
+        if own.shape != expected.shape:
+            raise OutageError("the trainer's features of an image are not of this model")
+        return float((own - expected).abs().median() / expected.abs().median().clamp(min=1e-9))
+
+
+def _features(model: "LanguageModel") -> torch.Tensor:
+    """Return entries from all over the picture's features, or none if the model takes no images."""
+    features = model.image_features([PICTURE] if model.images else [])
+    if features is None:
+        return torch.empty(0)
+    places = torch.arange(_FEATURES) * _STRIDE % features.numel()
+    return features.flatten().float().cpu()[places]
 
 
 def _hidden_states(model: "LanguageModel", ids: np.ndarray) -> torch.Tensor:

@@ -19,10 +19,12 @@ from grail.model.messages import (
     as_plain_turns,
     called,
     in_openai_form,
+    pictures_in,
+    pieces_of,
     with_system_as_user,
 )
 from grail.model.tool_calls import PARSERS, Parser, ToolCall, Tools, json_in_tags
-from grail.protocol.episode import Call, Tokens
+from grail.protocol.episode import Call, Images, Tokens
 from grail.protocol.errors import ConfigError
 from grail.protocol.policy import ThinkingMode
 
@@ -88,6 +90,11 @@ class ChatTemplate:
     def spell(self, tokens: Sequence[int]) -> str:
         """Return the text of tokens, control tokens included."""
         return self._tokenizer.spell(tokens)
+
+    def images(self, messages: Sequence[Message], tokens: Sequence[int], offset: int = 0) -> Images:
+        """Return the images of messages that became these tokens, from `offset` of a prompt on."""
+        pictures = pictures_in(messages)
+        return self._tokenizer.images().placed(pictures, tokens, offset) if pictures else ()
 
     def count_tokens(self, text: str) -> int:
         """Return the tokens of a message's text."""
@@ -171,13 +178,23 @@ class ChatTemplate:
     def _render(
         self, messages: Sequence[Message], tools: Tools, is_open: bool, stub: Message | None = None
     ) -> str:
-        turns = [m if m is stub else self._escaped(self._without_thinking(m)) for m in messages]
+        turns = [m if m is stub else self._turn(self._without_thinking(m)) for m in messages]
         tools = self._escaped(tools)
         if not self.has_tools:
             turns, tools = as_plain_turns(turns, tools), []
         if not self._has_system:
             turns = with_system_as_user(turns)
-        return self._tokenizer.render(turns, is_open, self._thinks, tools)
+        text = self._tokenizer.render(turns, is_open, self._thinks, tools)
+        return self._tokenizer.images().expanded(text) if pictures_in(messages) else text
+
+    def _turn(self, message: Message) -> Message:
+        """Escape a message, and then put one placeholder in its text for each image."""
+        if "images" not in message:
+            return dict(self._escaped(message))
+        mark = self._tokenizer.images().mark
+        pieces = (self._escaped(p) if isinstance(p, str) else mark for p in pieces_of(message))
+        rest = {key: value for key, value in message.items() if key not in ("images", "content")}
+        return {**self._escaped(rest), "content": "".join(pieces)}
 
     def _without_thinking(self, message: Message) -> Message:
         """Hand an earlier reply's thinking to the template apart, to keep or to drop."""
@@ -259,15 +276,24 @@ class Conversation:
 
     def prompt(self, chat: Chat) -> Tokens:
         """Return a chat's tokens. They extend the latest of our replies that it has unchanged."""
+        return self.request(chat).prompt
+
+    def request(self, chat: Chat) -> Call:
+        """Return a chat as a call that has its `prompt` and images, and no completion yet."""
+        known, images, following = np.empty(0, np.int32), Images(), chat.messages
         for index in reversed(range(len(chat.messages))):
             if equal := self._replies.get(chat.digests[index]):
                 # Other tokens can spell the same message. The choice must not depend on timing.
                 own = _spelling(chat.messages[index])
                 reply = min(equal, key=lambda r: (_spelling(r.message) != own, r.call.seed or 0))
-                new = self._template.continuation(reply, chat.messages[index + 1 :])
-                parts = (reply.call.prompt, reply.call.completion, np.array(new, np.int32))
-                return np.concatenate(parts)
-        return np.array(self._template.encode(chat), np.int32)
+                known = np.concatenate((reply.call.prompt, reply.call.completion))
+                images, following = reply.call.images, chat.messages[index + 1 :]
+                new = self._template.continuation(reply, following)
+                break
+        else:
+            new = self._template.encode(chat)
+        images += self._template.images(following, new, len(known))
+        return Call(np.concatenate((known, np.array(new, np.int32))), known[:0], images=images)
 
     def add(self, chat: Chat, call: Call) -> Reply:
         """Read a finished call, and remember it."""

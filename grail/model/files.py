@@ -25,6 +25,10 @@ TOKENIZER_FILES = (
     "tokenizer_config.json",
     "vocab.json",
 )
+IMAGE_PROCESSOR_FILE = "preprocessor_config.json"
+PROCESSOR_FILE = "processor_config.json"
+PROCESSOR_TEMPLATE_FILE = "chat_template.json"
+IMAGE_FAMILIES = ("idefics3", "llava", "smolvlm")  # whose images we score
 LONGEST_CONTEXT = 2**20  # of a model that states none
 
 _USUAL_NAMES = (
@@ -44,6 +48,7 @@ log = logging.getLogger(__name__)
 def is_model_file(name: str) -> bool:
     """Return whether a checkpoint may hold a file of this name: never code or a pickle."""
     is_named = name in (CONFIG_FILE, CANARY_FILE, _INDEX_FILE, *TOKENIZER_FILES)
+    is_named |= name in (IMAGE_PROCESSOR_FILE, PROCESSOR_FILE, PROCESSOR_TEMPLATE_FILE)
     return is_named or bool(_SHARD.fullmatch(name) or _DATA.fullmatch(name))
 
 
@@ -100,7 +105,13 @@ def require_scorable(config: Mapping[str, Any]) -> None:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     family, text = config.get("model_type"), config.get("text_config") or config
-    if not isinstance(family, str) or family not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    is_known = family in (*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *IMAGE_FAMILIES)
+    if not is_known and "vision_config" in config:
+        problem = (
+            f"its architecture, {family!r:.60}, is a vision model whose tiles, positions or "
+            f"attention we do not implement. Use one of {', '.join(IMAGE_FAMILIES)}"
+        )
+    elif not is_known:
         problem = (
             f"its architecture, {family!r:.60}, is no causal language model of the installed "
             "transformers, and a model's own code is never run. Use another, or upgrade"

@@ -2,14 +2,14 @@
 
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.utils import logging as transformers_logging
 
 from grail.model.attention import ATTENTION, Attend, route_recurrent_layers
@@ -25,8 +25,11 @@ from grail.model.files import (
 from grail.model.head import LogitTransform, logprobs_and_entropy
 from grail.model.spread import spread
 from grail.model.stored import StoredWeights, does_not_fit, read_config, stored_tensors
+from grail.model.tower import ImageEncoder, embedded
 from grail.model.upcasting import can_upcast, needs_upcasting, upcast
 from grail.model.varlen import attention_for
+from grail.model.vision import Vision, no_images, takes_images
+from grail.protocol.episode import Picture
 from grail.protocol.errors import ConfigError, OutageError
 
 os.environ["USE_HUB_KERNELS"] = "NO"  # or transformers would download code, and run it
@@ -47,6 +50,7 @@ class LanguageModel:
         self._may_upcast = may_upcast and needs_upcasting(torch.bfloat16, self.dtype, self.device)
         self.attention = attention_for(self.device, self.dtype)
         self.module: Any = None
+        self.images: ImageEncoder | None = None  # if it takes any
         self._folder: Path | None = None
         self._config: dict[str, Any] | None = None
 
@@ -70,6 +74,7 @@ class LanguageModel:
             dtype = torch.bfloat16 if upcasts else self.dtype
             if not (config == held and dtype == self.head.dtype and self._swap_weights(folder)):
                 self._build(folder, dtype, upcasts)
+            self.open_images(folder)
             if canary := Canary.read(folder):
                 canary.require(self)
         except (ConfigError, OutageError):
@@ -88,7 +93,7 @@ class LanguageModel:
 
     def unload(self) -> None:
         """Forget the model, so that the next `load` reads all of it again."""
-        self.module = self._folder = self._config = None
+        self.module = self.images = self._folder = self._config = None
 
     def holds(self, folder: Path) -> bool:
         """Return whether the config and the weights in memory are, bit for bit, the folder's."""
@@ -117,10 +122,33 @@ class LanguageModel:
         config = self.module.config.get_text_config()
         return int(getattr(config, "max_position_embeddings", None) or LONGEST_CONTEXT)
 
-    def hidden_states(self, input_ids: Tensor, position_ids: Tensor, attend: Attend) -> Tensor:
-        """Compute the head's inputs: [tokens] twice -> [tokens, hidden]."""
+    def open_images(self, folder: Path) -> None:
+        """Take images as the folder's processor says. Features of earlier weights are forgotten."""
+        vision = Vision.read(folder)
+        self.images = ImageEncoder(self.module, vision) if vision else None
+
+    def image_features(self, pictures: Sequence[Picture]) -> Tensor | None:
+        """Encode a batch's pictures, for `hidden_states`."""
+        if pictures and not self.images:
+            raise no_images()
+        return self.images.features(pictures) if self.images else None
+
+    def hidden_states(
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor,
+        attend: Attend,
+        features: Tensor | None = None,
+    ) -> Tensor:
+        """Compute the head's inputs: [tokens] twice -> [tokens, hidden].
+
+        The id -1 - n stands for the nth of the images' `features`.
+        """
+        inputs = {"input_ids": input_ids[None]}
+        if features is not None:
+            inputs = {"inputs_embeds": embedded(self.module, input_ids, features)[None]}
         output = self.module.base_model(
-            input_ids=input_ids[None],
+            **inputs,
             position_ids=position_ids[None],
             use_cache=False,
             attend=attend,
@@ -136,13 +164,14 @@ class LanguageModel:
         return logprobs_and_entropy(hidden_states, head, targets, temperatures, transform)
 
     def _build(self, folder: Path, dtype: torch.dtype, upcasts: bool) -> None:
-        self.module = None  # a device may not have room for two
+        self.module = self.images = None  # a device may not have room for two
+        kind, attention = _kind_of(read_json(folder / CONFIG_FILE), ATTENTION)
         transformers_logging.disable_progress_bar()
         with BUILDING:
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = kind.from_pretrained(
                 folder,
                 dtype=dtype,
-                attn_implementation=ATTENTION,
+                attn_implementation=attention,
                 experts_implementation=None,  # not one that the config names
                 use_kernels=False,
                 use_safetensors=True,
@@ -185,6 +214,7 @@ class StreamedModel(LanguageModel):
         """Open a folder, with `changes` to its config. `options` go to `empty_module`."""
         self.module = empty_module(read_config(folder) | dict(changes or {}), **options)
         fill_buffers(self.module, self.device)
+        self.open_images(folder)
         stored, outside = StoredWeights(folder, self.module), stored_state(self.module)
 
         def read(tensors: Mapping[str, Tensor], *_: Any) -> None:
@@ -211,11 +241,12 @@ def empty_module(
 ) -> Any:
     """Build the model that a `config.json` describes on the meta device, which takes no memory."""
     require_scorable(config)
+    kind, attentions = _kind_of(config, attention)
     with BUILDING, torch.device("meta"):
-        module: Any = AutoModelForCausalLM.from_config(
+        module: Any = kind.from_config(
             parse_config(config),
             dtype=dtype,
-            attn_implementation=attention,
+            attn_implementation=attentions,
             experts_implementation=experts,
             trust_remote_code=False,
         )
@@ -254,6 +285,13 @@ def replace_values(tensor: Tensor, values: Tensor) -> None:
         torch.utils.swap_tensors(tensor, torch.nn.Parameter(values, requires_grad=False))
     else:
         torch.utils.swap_tensors(tensor, values.detach())
+
+
+def _kind_of(config: Mapping[str, Any], attention: str) -> tuple[Any, str | dict[str, str]]:
+    """Return the class that builds a model, and its attention. A vision tower keeps its own."""
+    if takes_images(config):
+        return AutoModelForImageTextToText, {"text_config": attention, "vision_config": "sdpa"}
+    return AutoModelForCausalLM, attention
 
 
 def _bits(tensor: Tensor) -> Tensor:

@@ -4,12 +4,14 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any
 
 from pydantic import BaseModel
 
+from grail.model.images import MAX_IMAGES, is_image_part, part_of, read_part
 from grail.model.tool_calls import ToolCall, Tools, load_json, require_shallow, write_in_tags
+from grail.protocol.episode import Picture
 from grail.protocol.hashing import tagged_hash
 
 Message = dict[str, Any]
@@ -25,7 +27,8 @@ _TOOLS_PROMPT = (
 class Chat:
     """Messages and the tools on offer, as templates take them.
 
-    Content is a string, and a tool call's arguments are a mapping.
+    Content is a string, and a tool call's arguments are a mapping. A message that has images
+    lists them under `images`, each after its place in the content.
     """
 
     messages: tuple[Message, ...]
@@ -48,6 +51,8 @@ class Chat:
             if message["role"] == "tool":
                 message["name"] = names.get(message["tool_call_id"], "")
             read.append(message)
+        if (count := len(pictures_in(read))) > MAX_IMAGES:
+            raise ValueError(f"the messages have {count} images, and {MAX_IMAGES} are allowed")
         return cls(tuple(read), tuple(map(_read_tool, tools or ())))
 
     def with_system(self, text: str) -> "Chat":
@@ -87,7 +92,15 @@ def called(call_id: str, call: ToolCall) -> Message:
 
 
 def in_openai_form(message: Message) -> Message:
-    """Return one of a chat's messages with its calls' arguments as JSON."""
+    """Return one of a chat's messages with its images as parts, and its arguments as JSON."""
+    if "images" in message:
+        parts = [
+            {"type": "text", "text": piece} if isinstance(piece, str) else part_of(piece)
+            for piece in pieces_of(message)
+        ]
+        return {key: value for key, value in message.items() if key != "images"} | {
+            "content": parts
+        }
     calls = [
         call | {"function": {**f, "arguments": json.dumps(f["arguments"], ensure_ascii=False)}}
         for call in message.get("tool_calls", ())
@@ -97,14 +110,42 @@ def in_openai_form(message: Message) -> Message:
 
 
 def text_of(content: object) -> str:
-    """Return a message's content as one string. Raises `ValueError` if it is not all text."""
+    """Return a message's content as one string, without its images. Raises `ValueError`."""
     if content is None or isinstance(content, str):
         return content or ""
     if isinstance(content, list | tuple):
-        texts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
+        parts = (part for part in content if not is_image_part(part))
+        texts = [part.get("text") if isinstance(part, Mapping) else None for part in parts]
         if all(isinstance(text, str) for text in texts):
             return "\n".join(map(str, texts))
-    raise ValueError("content must be a string, null, or a list of text parts")
+    raise ValueError("content must be a string, null, or a list of text parts and images")
+
+
+def has_images(messages: Sequence[Mapping[str, Any]]) -> bool:
+    """Return whether any of these messages, in OpenAI's form, has an image."""
+    contents = (message.get("content") for message in messages)
+    return any(isinstance(c, list | tuple) and any(map(is_image_part, c)) for c in contents)
+
+
+def image_urls(messages: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Return the images of messages that `in_openai_form` has written, as data URLs."""
+    contents = (m["content"] for m in messages if isinstance(m["content"], list))
+    return [part["image_url"]["url"] for parts in contents for part in parts if "image_url" in part]
+
+
+def pictures_in(messages: Sequence[Message]) -> list[Picture]:
+    """Return the pictures of a chat's messages, in order."""
+    return [picture for message in messages for _, picture in message.get("images", ())]
+
+
+def pieces_of(message: Message) -> list[str | Picture]:
+    """Return the texts and the pictures of one of a chat's messages, in order."""
+    pieces: list[str | Picture] = []
+    text, start = message["content"], 0
+    for place, picture in message.get("images", ()):
+        pieces += [text[start:place], picture]
+        start = place
+    return [piece for piece in (*pieces, text[start:]) if piece]
 
 
 def as_plain_turns(messages: Sequence[Message], tools: Tools) -> list[Message]:
@@ -143,6 +184,10 @@ def _read_message(given: object) -> Message:
     if not isinstance(role := given.get("role"), str) or role not in _ROLES:
         raise ValueError(f"the role {role!r:.40} is none of {', '.join(_ROLES)}")
     message: Message = {"role": _ROLES[role], "content": text_of(given.get("content"))}
+    if has_images([given]):
+        if role not in ("user", "tool"):
+            raise ValueError(f"a message of the role {role} cannot hold an image")
+        message |= _with_images(given["content"])
     if role == "tool":
         message["tool_call_id"] = str(given.get("tool_call_id") or "")
     if role == "assistant" and (calls := given.get("tool_calls")):
@@ -150,6 +195,18 @@ def _read_message(given: object) -> Message:
             raise ValueError("tool_calls must be a list")
         message["tool_calls"] = [_read_call(_as_mapping(call)) for call in calls]
     return message
+
+
+def _with_images(parts: Sequence[Any]) -> Message:
+    if len([*filter(is_image_part, parts)]) > MAX_IMAGES:  # before any is decoded
+        raise ValueError(f"it has over {MAX_IMAGES} images")
+    text, images = "", []
+    for is_image, run in groupby(parts, is_image_part):
+        if is_image:
+            images += [(len(text), read_part(part)) for part in run]
+        else:
+            text += text_of(list(run))
+    return {"content": text, "images": tuple(images)}
 
 
 def _read_call(call: Mapping[str, Any]) -> Message:
@@ -200,4 +257,5 @@ def _chained(digest: bytes, message: Message) -> bytes:
     # Clients and agents often trim a reply, or leave out one that is only white space.
     text = message["content"].strip() if message["role"] == "assistant" else message["content"]
     fields = json.dumps([message["role"], text, calls], sort_keys=True)
-    return tagged_hash("message", digest, fields)
+    images = (part for at, picture in message.get("images", ()) for part in (at, picture.digest))
+    return tagged_hash("message", digest, fields, *images)

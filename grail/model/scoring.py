@@ -57,7 +57,8 @@ def pass_tokens(device: torch.device) -> int:
 def batch_hidden_states(model: LanguageModel, batch: PackedBatch) -> Tensor:
     """Feed a batch's whole row in one pass."""
     ids, positions = (_indices(v, model.device) for v in (batch.input_ids, batch.position_ids))
-    return model.hidden_states(ids, positions, tree_attention(model.attention, batch.segments))
+    attend = tree_attention(model.attention, batch.segments)
+    return model.hidden_states(ids, positions, attend, model.image_features(batch.pictures))
 
 
 def score_batch(model: LanguageModel, batch: PackedBatch, temperatures: Sequence[float]) -> Scores:
@@ -112,7 +113,7 @@ def score_calls(
 
 def hidden_states_in_passes(model: LanguageModel, batch: PackedBatch, tokens: int) -> Tensor:
     """Feed the row in passes of about this size, each of which hands the next what it shares."""
-    prefix = Prefix()
+    prefix, features = Prefix(), model.image_features(batch.pictures)
     ids, positions = (_indices(v, model.device) for v in (batch.input_ids, batch.position_ids))
     sizes = [s.length + s.position // _KEYS_PER_TOKEN for s in batch.segments]
     passes, start = [], 0
@@ -120,7 +121,7 @@ def hidden_states_in_passes(model: LanguageModel, batch: PackedBatch, tokens: in
         segments, following = batch.segments[run], batch.segments[run.stop :]
         fed = slice(start, start := start + sum(segment.length for segment in segments))
         attend = tree_attention(model.attention, segments, prefix, [s.position for s in following])
-        passes.append(model.hidden_states(ids[fed], positions[fed], attend))
+        passes.append(model.hidden_states(ids[fed], positions[fed], attend, features))
     return torch.cat(passes)
 
 

@@ -10,7 +10,8 @@ import tokenizers
 from tokenizers.decoders import DecodeStream
 from transformers import PreTrainedTokenizerFast
 
-from grail.model.files import CONFIG_FILE, read_json
+from grail.model.files import CONFIG_FILE, PROCESSOR_TEMPLATE_FILE, read_json
+from grail.model.vision import Placeholders, Vision, no_images
 from grail.protocol.errors import ConfigError
 from grail.protocol.hashing import tagged_hash
 from grail.protocol.policy import ThinkingMode
@@ -31,7 +32,9 @@ class Tokenizer:
             self._inner = PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
         except Exception as error:  # the tokenizers library raises plain Exception
             raise ConfigError(f"cannot load the tokenizer in {folder}: {error}") from error
-        own = self._inner.chat_template
+        own, self.vision = self._inner.chat_template, Vision.read(folder)
+        if self.vision and not own and (folder / PROCESSOR_TEMPLATE_FILE).exists():
+            own = read_json(folder / PROCESSOR_TEMPLATE_FILE).get("chat_template")
         chosen = template or (own.get("default") if isinstance(own, dict) else own)
         if not isinstance(chosen, str):
             lacks = "no chat template named default" if own else "no chat template"
@@ -49,7 +52,8 @@ class Tokenizer:
             read_json(path) if path.exists() else {}
             for path in (folder / CONFIG_FILE, folder / _GENERATION_FILE)
         )
-        size = config.get("vocab_size")
+        size = (config.get("text_config") or config).get("vocab_size")
+        self._parts = self._parts_for_template()
         self.embeddings = size if isinstance(size, int) else 2**31
         stops = [self._inner.eos_token_id]
         for ids in (config.get("eos_token_id"), self._generation.get("eos_token_id")):
@@ -68,12 +72,37 @@ class Tokenizer:
     def changed_files(self) -> dict[str, bytes]:
         """Return the files that give any other reader of the model our template and stop tokens."""
         files = {}
-        if self._template != self._inner.chat_template:
+        if (
+            self.vision or self._template != self._inner.chat_template
+        ):  # a processor reads only this
             files["chat_template.jinja"] = self._template.encode()
         if self._is_given:
             generation = self._generation | {"eos_token_id": sorted(self.stop_ids)}
             files[_GENERATION_FILE] = json.dumps(generation, indent=2).encode()
         return files
+
+    def images(self) -> Placeholders:
+        """Return how images are spelt. Raises `ConfigError` if the model takes none."""
+        if not self.vision:
+            raise no_images()
+        if not (mark := self.control_tokens.get(self.vision.placeholder)):
+            raise ConfigError(
+                f"the model's image token, id {self.vision.placeholder}, is no added token of its "
+                "tokenizer: use the tokenizer that it was trained with"
+            )
+        before, after = (len(self.encode(text)) for text in self.vision.frame)
+        return Placeholders(self.vision, mark, (before, after))
+
+    def _parts_for_template(self) -> Placeholders | None:
+        """Return `images()` if the template wants content as parts, as a processor's does."""
+        if not self.vision:
+            return None
+        self._parts = images = self.images()
+        try:
+            text = self.render([{"role": "user", "content": images.mark + _SAMPLE_REPLY}], True)
+        except ConfigError:
+            return None
+        return images if images.mark in text and _SAMPLE_REPLY in text else None
 
     def require_embedded(self, tokens: Iterable[int]) -> None:
         """Raise `ConfigError` if the model has no embedding for one of a template's tokens."""
@@ -107,7 +136,7 @@ class Tokenizer:
         """Return a chat's text. If it `is_open`, that ends where the assistant starts to write."""
         try:
             text = self._inner.apply_chat_template(
-                [dict(message) for message in messages],
+                [self._parts.as_parts(m) if self._parts else dict(m) for m in messages],
                 tools=[dict(tool) for tool in tools] or None,
                 tokenize=False,
                 add_generation_prompt=is_open,

@@ -346,9 +346,14 @@ def _measure(
             for number in islice(numbers, batch.groups)
         ]
         asked = [(r.prompt.tokens, r.seeds[:: -1 if scenario.swaps_seeds else 1]) for r in requests]
-        generated = generate_tokens(engine, asked, SamplingParams(mined.policy.sampling, stop_ids))
+        params, images = (
+            SamplingParams(mined.policy.sampling, stop_ids),
+            [r.prompt.images for r in requests],
+        )
+        generated = generate_tokens(engine, asked, params, images)
         for request, (prompt, seeds), completions in zip(requests, asked, generated, strict=True):
-            calls = (Call(prompt, *pair) for pair in zip(completions, seeds, strict=True))
+            pairs = zip(completions, seeds, strict=True)
+            calls = (Call(prompt, *pair, images=request.prompt.images) for pair in pairs)
             group = Group(request.number, tuple(Episode((call,)) for call in calls))
             if proof.has_claims:
                 evidence = prove(miner, proof, group.calls, assignment)

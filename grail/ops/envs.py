@@ -17,6 +17,7 @@ from grail.envs.rehearsal import NO_MODEL, rehearsal_stage
 from grail.envs.sandbox.pool import usable_cores
 from grail.envs.tags import marked
 from grail.generate.transcript import Turn, turns_of
+from grail.model.images import is_image_part
 from grail.model.messages import text_of
 from grail.protocol.errors import ConfigError, OutageError
 from grail.protocol.policy import EpisodeLimits
@@ -43,10 +44,12 @@ def describe_env(env_id: str) -> dict[str, Any]:
 
 
 def message_text(message: Mapping[str, Any]) -> str:
-    """Return a message's text, and its tool calls in words."""
+    """Return a message's text, and its images and tool calls in words."""
+    parts = content if isinstance(content := message.get("content"), list | tuple) else ()
+    images = ("<image>" for part in parts if is_image_part(part))
     calls = (call.get("function", {}) for call in message.get("tool_calls") or ())
     lines = (f"calls {call.get('name')}({call.get('arguments')})" for call in calls)
-    return "\n".join(filter(None, (text_of(message.get("content")), *lines)))
+    return "\n".join(filter(None, (*images, text_of(content), *lines)))
 
 
 def rehearse(

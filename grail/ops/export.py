@@ -202,7 +202,7 @@ def _is_sound(sealed: SealedGroup, prompt: Prompt) -> bool:
     return is_accepted and all(
         not episode.mismatch
         if isinstance(episode, PlayedEpisode)
-        else all(call.has_prompt(prompt.tokens) for call in episode.calls)
+        else all(call.has_prompt(prompt.tokens, prompt.images) for call in episode.calls)
         for episode in sealed.group.episodes
     )
 

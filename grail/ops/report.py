@@ -12,7 +12,7 @@ from markupsafe import Markup
 
 from grail.envs.play import PlayedEpisode
 from grail.generate.transcript import Turn, turns_of
-from grail.model.messages import text_of
+from grail.model.messages import image_urls, text_of
 from grail.ops.export import SealedGroup
 from grail.ops.market import WindowMarket, used_share
 from grail.telemetry.logs import printable
@@ -44,6 +44,7 @@ class ShownGroup:
     window: int
     question: str
     rollouts: list[ShownRollout]
+    images: Sequence[str] = ()  # of a one-turn prompt, as data URLs
 
     @classmethod
     def of(cls, miner: str, sealed: SealedGroup) -> "ShownGroup":
@@ -64,8 +65,10 @@ class ShownGroup:
             verdict = str(breaches[0]) if breaches else "accepted"
             reward = grade.reward if grade else result.verdict.reward
             rollouts.append(ShownRollout(pieces, verdict, reward))
-        messages = task.assigned_prompt(assignment, sealed.group.number).messages
-        return cls(miner, assignment.window, text_of(messages[-1]["content"]), rollouts)
+        prompt = task.assigned_prompt(assignment, sealed.group.number)
+        question = text_of(prompt.messages[-1]["content"])
+        images = [] if prompt.stage else image_urls(prompt.messages)
+        return cls(miner, assignment.window, question, rollouts, images)
 
 
 @dataclass(frozen=True)

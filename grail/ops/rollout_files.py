@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from grail.generate.graded import Rollout
+from grail.model.messages import text_of
 from grail.runtime.files import staged
 
 _FUNCTION = pa.struct({"name": pa.string(), "arguments": pa.string()})
@@ -45,10 +46,10 @@ SCHEMA = pa.schema(
         "success": pa.bool_(),
         # Not a map, which Hugging Face's `datasets` has no type for.
         "parts": pa.list_(pa.struct({"name": pa.string(), "value": pa.float64()})),
-        # Null, but for an episode that its environment has played.
+        # Null, but for an episode that its environment has played. One with images has `chat`.
         "turns": pa.list_(pa.struct(_TURN)),
         "ending": pa.string(),
-        "chat": pa.string(),  # JSON of `messages` with their tool calls, and of `tools`
+        "chat": pa.string(),  # JSON of `messages` with their tool calls and images, and of `tools`
     },
     metadata={"grail_export_format": "1"},
 )
@@ -101,9 +102,9 @@ def _parquet(path: Path) -> Iterator[Write]:
 
 def _row(rollout: Rollout) -> dict[str, Any]:
     row = dict(rollout) | {"parts": list(rollout.parts.items())}
-    if rollout.turns:
-        chat = json.dumps(
-            {"messages": rollout.messages, "tools": rollout.tools}, ensure_ascii=False
-        )
-        row |= {"turns": [dict(turn) for turn in rollout.turns], "chat": chat}
+    if rollout.turns or rollout.images:
+        chat = {"messages": rollout.messages, "tools": rollout.tools}
+        row["chat"] = json.dumps(chat, ensure_ascii=False)
+        row["messages"] = [m | {"content": text_of(m["content"])} for m in rollout.messages]
+        row["turns"] = [dict(turn) for turn in rollout.turns] if rollout.turns else None
     return row

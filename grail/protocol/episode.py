@@ -1,6 +1,7 @@
 """Calls, episodes and groups: the one form of a rollout, from the engine to the loss."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -18,6 +19,34 @@ ASSISTANT = "assistant"
 MAX_ROLES = 16
 
 
+@dataclass(frozen=True)
+class Picture:
+    """An image's pixels: red, green and blue, a byte each, row after row."""
+
+    width: int
+    height: int
+    rgb: bytes
+
+    @cached_property
+    def digest(self) -> bytes:
+        return tagged_hash("image", self.width, self.height, self.rgb)
+
+    def __repr__(self) -> str:
+        return f"<image of {self.width} by {self.height}, {self.digest.hex()[:16]}>"
+
+
+class PlacedImage(NamedTuple):
+    """A picture, and the run of a prompt's placeholders that its features replace."""
+
+    picture: Picture
+    start: int
+    length: int
+    frame: tuple[int, int] = (0, 0)  # the tokens before and after the run that belong to it
+
+
+Images = tuple[PlacedImage, ...]  # in the prompt's order
+
+
 class PromptDigest(NamedTuple):
     """What a submission of tokens holds of a prompt, which every reader can make itself."""
 
@@ -25,9 +54,10 @@ class PromptDigest(NamedTuple):
     hash: bytes
 
     @classmethod
-    def of(cls, prompt: Tokens) -> "PromptDigest":
-        """Digest a prompt."""
-        return cls(len(prompt), tagged_hash("prompt", prompt.astype("<i4").tobytes())[:16])
+    def of(cls, prompt: Tokens, images: Images = ()) -> "PromptDigest":
+        """Digest a prompt, with the pixels and the place of each of its images."""
+        shown = (part for image in images for part in (image.start, image.picture.digest))
+        return cls(len(prompt), tagged_hash("prompt", prompt.astype("<i4").tobytes(), *shown)[:16])
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,24 +72,25 @@ class Call:
     logprobs: Floats | None = None
     prompt_digest: PromptDigest | None = None  # if only this was stored, and `prompt` is empty
     role_index: int = 0  # among its environment's roles. A submission has this, and not the name
+    images: Images = ()  # in its prompt
 
     @property
     def digest(self) -> PromptDigest:
-        return self.prompt_digest or PromptDigest.of(self.prompt)
+        return self.prompt_digest or PromptDigest.of(self.prompt, self.images)
 
     @property
     def prompt_length(self) -> int:
         return self.prompt_digest.length if self.prompt_digest else len(self.prompt)
 
-    def has_prompt(self, prompt: Tokens) -> bool:
+    def has_prompt(self, prompt: Tokens, images: Images = ()) -> bool:
         """Return whether this is a call of the first role with that prompt."""
         if self.prompt_digest:
-            return not self.role_index and self.prompt_digest == PromptDigest.of(prompt)
+            return not self.role_index and self.prompt_digest == PromptDigest.of(prompt, images)
         return np.array_equal(self.prompt, prompt)
 
-    def with_prompt(self, prompt: Tokens) -> "Call":
+    def with_prompt(self, prompt: Tokens, images: Images = ()) -> "Call":
         """Return the call with the prompt that its digest stands for."""
-        return replace(self, prompt=prompt, prompt_digest=None)
+        return replace(self, prompt=prompt, prompt_digest=None, images=images)
 
 
 @dataclass(frozen=True, eq=False)

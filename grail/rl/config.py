@@ -34,6 +34,9 @@ class TrainConfig(Config):
     lora_targets: Annotated[tuple[str, ...], Listed] = setting(
         (), "The linear layers to adapt, as in `q_proj,v_proj`. By default, all but the head"
     )
+    trainer_freeze_vision: bool = setting(
+        False, "Leave a [vision tower](images.md#training) as it is. Its projection still learns"
+    )
     trainer_entropy_coef: float = setting(0, "The weight of the entropy bonus", ge=0, le=1)
     trainer_lr: float = setting(1e-6, "AdamW's learning rate", gt=0, le=1)
     trainer_warmup_steps: int = setting(5, "Steps over which it rises", ge=0)

@@ -99,7 +99,7 @@ class Learner:
                 raise ConfigError(
                     "the reference model has another vocabulary: change GRAIL_REF_MODEL_ID"
                 )
-            self.optimizer = InnerOptimizer(masters)
+            self.optimizer = InnerOptimizer(masters, self.model.frozen_tower)
             self.outer = None
             if config.is_diloco:
                 self.outer = OuterOptimizer(masters, config, self.mesh.replicas, self._device)

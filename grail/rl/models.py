@@ -52,6 +52,8 @@ class ParallelModel(torch.nn.Module):
         self.expert_load = ExpertLoad(self.module, model.device)
         self.idle_parameters = idle_parameters(self.module)
         self.lora = LoRA(self.module, config, folder) if learns and config.lora_rank else None
+        freezes = learns and config.trainer_freeze_vision
+        self.frozen_tower = model.images.freeze() if model.images and freezes else frozenset[str]()
         _tune_layers(model, config)
 
     def forward(
@@ -134,6 +136,7 @@ class FSDPModel(ParallelModel):
         model, module = SplitModel(device, mesh), empty_module(read_config(folder))
         model.module, stored = module.requires_grad_(learns), StoredWeights(folder, module)
         fill_buffers(module, model.device)
+        model.open_images(folder)
         buffers = {
             name: stored.read(name).to(model.device, buffer.dtype, copy=True)
             if buffer.is_meta

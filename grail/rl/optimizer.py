@@ -38,8 +38,9 @@ class InnerOptimizer:
     a bf16 copy of only one tensor at a time.
     """
 
-    def __init__(self, masters: Mapping[str, Tensor]) -> None:
-        self._masters = masters
+    def __init__(self, masters: Mapping[str, Tensor], frozen: Container[str] = ()) -> None:
+        """`frozen` masters are saved with the others, so a run may go on to train them."""
+        self._masters, self._frozen = masters, frozen
         self._optimizers = {
             name: torch.optim.AdamW([master], betas=_BETAS, weight_decay=_WEIGHT_DECAY, fused=True)
             for name, master in masters.items()
@@ -68,7 +69,7 @@ class InnerOptimizer:
         """Take a step on the scaled gradient, and return how many weights changed in bf16."""
         changed = []
         for name, gradient in self.gradients().items():
-            if not gradient.numel():
+            if not gradient.numel() or name in self._frozen:
                 continue
             master, optimizer = self._masters[name], self._optimizers[name]
             before = local(master).bfloat16()

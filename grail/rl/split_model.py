@@ -24,6 +24,7 @@ from grail.model.head import logprobs_and_entropy
 from grail.model.language_model import LanguageModel
 from grail.model.recurrence import Mixer
 from grail.model.varlen import AttentionParams
+from grail.protocol.errors import ConfigError
 from grail.rl.distributed import World
 from grail.rl.mesh import Mesh
 
@@ -51,6 +52,10 @@ class SplitModel(LanguageModel):
             module.get_output_embeddings().weight = torch.nn.Parameter(
                 self.head, self.head.requires_grad
             )
+        if shape.pp > 1 and self.images:
+            raise ConfigError(
+                "GRAIL_DIST_PP_DEGREE cannot split a model that takes images: unset it"
+            )
         if shape.pp > 1:
             apply_pipeline_parallelism(module, _mesh(mesh.pp))
         if shape.tp > 1 or shape.ep > 1:
@@ -71,16 +76,22 @@ class SplitModel(LanguageModel):
             module.base_model.register_forward_pre_hook(self._skip_embedding, with_kwargs=True)
             module.base_model.layers[0].forward = self._take_received
 
-    def hidden_states(self, input_ids: Tensor, position_ids: Tensor, attend: Attend) -> Tensor:
+    def hidden_states(
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor,
+        attend: Attend,
+        features: Tensor | None = None,
+    ) -> Tensor:
         """Under context parallelism only the last stage returns all rows, and others their own."""
         cp, tokens = self.mesh.cp, len(input_ids)
         if cp.size == 1:
-            return super().hidden_states(input_ids, position_ids, attend)
+            return super().hidden_states(input_ids, position_ids, attend, features)
         own = (_padded(row, cp.size).chunk(cp.size)[cp.rank] for row in (input_ids, position_ids))
         route: Attend = partial(_attend_by_heads, cp, tokens, attend)
         if isinstance(attend, Route):
             route = Route(route, partial(_recur_on_all, cp, tokens, attend))
-        hidden = super().hidden_states(next(own), next(own), route)
+        hidden = super().hidden_states(next(own), next(own), route, features)
         return _whole_row(cp, hidden)[:tokens] if self.mesh.is_last_stage else hidden
 
     def logprobs_and_entropy(

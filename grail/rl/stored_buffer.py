@@ -1,13 +1,15 @@
 """The replay buffer as a save holds it."""
 
 from collections.abc import Iterator
+from operator import not_
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
-from grail.model.batch import common_prefix
-from grail.protocol.episode import ASSISTANT, Call, Episode, Group, Tokens
+from grail.model.batch import common_prefix, distinct_pictures
+from grail.model.images import data_url, read_url
+from grail.protocol.episode import ASSISTANT, Call, Episode, Group, PlacedImage, Tokens
 from grail.protocol.schema import Count, Record
 from grail.rl.buffer import BufferedGroup, ReplayBuffer, sampling_logprobs
 
@@ -61,18 +63,22 @@ class _Call(Record):
     prompt: list[int]
     completion: list[int]
     sampling_logprobs: list[float]
+    # Each one's number among its group's pictures, its start and its length.
+    images: list[tuple[Count, Count, Count]] = Field([], exclude_if=not_)
 
 
 class _AgentGroup(_Origin):
-    """Format 2 also holds any calls."""
+    """Format 2 also holds any calls, and images."""
 
     temperature: float
     max_tokens: int
     episodes: list[list[_Call]]
     rewards: list[float]
+    pictures: list[str] = Field([], exclude_if=not_)  # as data URLs
 
     @classmethod
     def of(cls, group: Group, origin: dict[str, Any]) -> "_AgentGroup":
+        pictures = distinct_pictures([image for call in group.calls for image in call.images])
         before, episodes = _tokens([]), [list[_Call]() for _ in group.episodes]
         for stored, episode in zip(episodes, group.episodes, strict=True):
             for call in episode.calls:
@@ -84,21 +90,26 @@ class _AgentGroup(_Origin):
                         prompt=call.prompt[shared:].tolist(),
                         completion=call.completion.tolist(),
                         sampling_logprobs=sampling_logprobs(call).tolist(),
+                        images=[
+                            (pictures.index(i.picture), i.start, i.length) for i in call.images
+                        ],
                     )
                 )
                 before = np.concatenate((call.prompt, call.completion))
-        return cls(**origin, episodes=episodes, rewards=group.rewards)
+        urls = [*map(data_url, pictures)]
+        return cls(**origin, episodes=episodes, rewards=group.rewards, pictures=urls)
 
     def decoded(self) -> Iterator[Episode]:
         before: list[int] = []
+        pictures = [*map(read_url, self.pictures)]
         for stored, reward in zip(self.episodes, self.rewards, strict=True):
             calls = []
             for call in stored:
                 prompt = before[: call.shared] + call.prompt
                 logprobs = np.array(call.sampling_logprobs, np.float32)
-                calls.append(
-                    Call(_tokens(prompt), _tokens(call.completion), None, call.role, logprobs)
-                )
+                images = tuple(PlacedImage(pictures[n], at, size) for n, at, size in call.images)
+                tokens = _tokens(prompt), _tokens(call.completion)
+                calls.append(Call(*tokens, None, call.role, logprobs, images=images))
                 before = prompt + call.completion
             yield Episode(tuple(calls), reward)
 
@@ -151,6 +162,8 @@ class StoredBuffer(BaseModel):
 def is_one_turn(entry: BufferedGroup) -> bool:
     """Return whether format 1 can hold a group."""
     first, *rest = calls = entry.group.calls
+    if any(call.images for call in calls):
+        return False
     return len(calls) == len(entry.group.episodes) and all(
         call.role == first.role and np.array_equal(call.prompt, first.prompt) for call in rest
     )

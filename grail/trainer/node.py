@@ -271,6 +271,11 @@ class TrainerNode:
             log.warning("the origin is another than the announced run's: a new run starts")
         source = best.folder if best else self._origin()
         task = self._run.published_task(source)
+        if task.tokenizer.vision and not task.policy.market:
+            raise ConfigError(
+                "a model that takes images needs protocol revision 2: pass --revision 2, or set "
+                "GRAIL_REVISION=2"
+            )
         limits = self._run.config.episode_limits(task.policy.context_length)
         require_repeatable([*task.envs.values()], limits)
         self._policy, self._resting = task.policy, RestingRows(task, best)

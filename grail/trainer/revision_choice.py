@@ -60,6 +60,7 @@ def _need(config: PolicyConfig, published_env: str | None) -> str | None:
         needs.append(f"GRAIL_GEN_MAX_TOKENS over {MAINNET.token_cap}")
     kinds = [choice.kind for choice in parse_choices(config.env_id)]
     needs += [f"the play of {kind.id}" for kind in kinds if defines_play(kind)]
+    needs += [f"an image of {kind.id}" for kind in kinds if kind.shows_images]
     kinds = [choice.kind for choice in parse_choices(published_env)] if published_env else []
     needs += [f"the private grader of {kind.id}" for kind in kinds if kind.trainer_only]
     return next(iter(needs), None)

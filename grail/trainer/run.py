@@ -246,7 +246,9 @@ def model_files(folder: Path, chat_template: str) -> dict[str, bytes]:
 
     # The tokenizer's files keep their exact bytes, which the policy's digest covers.
     files = {n: (folder / n).read_bytes() for n in TOKENIZER_FILES if (folder / n).exists()}
-    files |= Tokenizer(folder, chat_template).changed_files()
+    tokenizer = Tokenizer(folder, chat_template)
+    files |= tokenizer.changed_files()
+    files |= tokenizer.vision.processor_files(folder) if tokenizer.vision else {}
     config = read_config(folder) | {"dtype": "bfloat16", "torch_dtype": "bfloat16"}
     return files | {CONFIG_FILE: json.dumps(config, indent=2).encode()}
 

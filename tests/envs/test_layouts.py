@@ -203,7 +203,7 @@ def test_another_grader_compares_the_text_of_the_choice(tmp_path):
         ({"answer": []}, "answer is empty"),
         ({"prompt": [said("tool", "1")], "answer": "1"}, "role is 'tool'"),
         ({"prompt": [said("assistant", "1")]}, "do not end with the user's"),
-        ({"prompt": [said("user", [{"type": "image"}])], "answer": "1"}, "other than text"),
+        ({"prompt": [said("user", [{"type": "audio"}])], "answer": "1"}, "other than text"),
     ],
 )
 def test_a_row_that_could_be_misread_is_refused_with_its_line(tmp_path, row, message):

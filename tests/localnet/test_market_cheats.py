@@ -2,14 +2,14 @@
 
 import pytest
 
-from grail.localnet.catalogue import FOR_AGENTS, WITHIN_DRIFT, cheats_under
+from grail.localnet.catalogue import FOR_AGENTS, FOR_IMAGES, WITHIN_DRIFT, cheats_under
 from grail.localnet.cheats import MINERS
 from grail.miner.miner import Miner
 from grail.telemetry.events import Events
 from tests.support.net import Net
 
 PARTLY_AUDITED = ("long-junk", "flood", "lazy-upload")
-ONE_TURN = [c for c in cheats_under(2) if c not in (*PARTLY_AUDITED, *FOR_AGENTS)]
+ONE_TURN = [c for c in cheats_under(2) if c not in (*PARTLY_AUDITED, *FOR_AGENTS, *FOR_IMAGES)]
 WAITING = ("late", "withhold")  # which move the chain past the deadline, so each needs a window
 
 

@@ -54,7 +54,7 @@ class Coin(LanguageModel):
     def holds(self, folder):
         return True
 
-    def hidden_states(self, input_ids, position_ids, attend):
+    def hidden_states(self, input_ids, position_ids, attend, features=None):
         self.passes += 1
         return STATE.expand(*input_ids.shape, -1)
 

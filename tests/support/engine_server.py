@@ -55,6 +55,7 @@ class Handler(BaseHTTPRequestHandler):
 
 class EngineServer(ThreadingHTTPServer):
     request_queue_size = 1024
+    images = ()  # of the request under way
 
     # Faults that a test may switch on.
     abort_after = None  # tokens
@@ -132,7 +133,8 @@ class EngineServer(ThreadingHTTPServer):
         )
         seed = random.getrandbits(63) if self.ignores_seeds else seed
         stops, engine = frozenset(values["stop_token_ids"]), TorchEngine(self.model, 1, self.noise)
-        call = engine.generate(np.array(prompt, np.int32), seed, SamplingParams(settings, stops))
+        params = SamplingParams(settings, stops, images=self.images)
+        call = engine.generate(np.array(prompt, np.int32), seed, params)
         tokens = run(call).tolist()[:budget]
         if tokens and tokens[-1] in stops:
             return tokens, "stop"

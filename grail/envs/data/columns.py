@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 
@@ -78,6 +79,7 @@ class Fields:
     names: Mapping[str, str] = field(default_factory=dict)  # in the file, by the same keys
     unused: dict[str, None] = field(default_factory=dict)  # names, shared by a source's rows
     notes: list[str] = field(default_factory=list)  # how it was read. Each is logged once a source
+    folder: Path | None = None  # of its file, where the images that it names are
 
     def text(self, column: str, may_be_empty: bool = False) -> str:
         """Return a value as text. It must not be blank or missing, unless `may_be_empty`."""

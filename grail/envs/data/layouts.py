@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from grail.envs.data.columns import Columns, Fields, Numeral, as_object, as_text, plain_name
+from grail.envs.data.pictures import MARK, count_marks, read_images
 from grail.envs.data.tables import structured
+from grail.model.images import MAX_IMAGES, is_image_part
 from grail.protocol.errors import ConfigError
 
 _LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
@@ -26,6 +28,7 @@ COLUMNS = Columns(
         "input": ("input",),
         "system": ("system", "system_prompt"),
         "context": ("context", "passage"),
+        "image": ("image", "images"),
         "choices": ("choices", "options"),
         **{key: (key, f"option_{key}", f"choice_{key}") for key in _LETTER_COLUMNS},
     },
@@ -52,11 +55,15 @@ class Question:
     system: str
     earlier: tuple[Turn, ...]  # of a conversation, before `text`
     choices: dict[str, str]  # by letter
+    images: tuple[str, ...] = ()  # as data URLs, for the marks in its texts if they have any
 
 
 def read_question(fields: Fields, needs_answer: bool = True) -> Question:
     """Read a row that has `COLUMNS`. Raises `ValueError` if it is not a question and its answer."""
-    turns = _turns(fields.values.get("prompt")) or [("user", fields.text("prompt").strip())]
+    parts_shown: list[Any] = []
+    turns = _turns(fields.values.get("prompt"), parts_shown)
+    images = _images(fields, parts_shown)
+    turns = turns or [("user", fields.text("prompt").strip())]
     reply = turns.pop()[1] if turns[-1][0] == "assistant" else ""
     systems = [_optional(fields, "system")]
     while turns and turns[0][0] == "system":
@@ -86,12 +93,17 @@ def read_question(fields: Fields, needs_answer: bool = True) -> Question:
         answers = [_letter_of(each, texts, labels, is_index, fields.where) for each in answers]
         lettered = dict(zip(_LETTERS, texts, strict=False))
         parts.append("\n".join(f"{letter}. {text}" for letter, text in lettered.items()))
+    text = "\n\n".join(filter(None, parts))
+    marks = count_marks([text, *(said for role, said in turns if role == "user")])
+    if marks != len(images) and (parts_shown or (marks and images)):
+        raise ValueError(f"it has places for {marks} images, and {len(images)} images")
     return Question(
-        "\n\n".join(filter(None, parts)),
+        text,
         tuple(dict.fromkeys(answers)),
         "\n\n".join(dict.fromkeys(filter(None, systems))),
         tuple(turns),
         lettered if choices else {},
+        images,
     )
 
 
@@ -112,15 +124,31 @@ def _optional(fields: Fields, column: str) -> str:
     return "" if value is None else as_text(value, column).strip()
 
 
-def _turns(value: Any) -> list[Turn]:
-    """Return the messages of a conversation, or none if this is plain text."""
+def _images(fields: Fields, parts: list[Any]) -> tuple[str, ...]:
+    """Return the images that a row's messages hold, or else those of its column."""
+    cell = fields.values.get("image")
+    if isinstance(cell, str) and cell.startswith("["):  # a list, in a table of text
+        cell = structured(cell)
+    if (isinstance(cell, list) and len(cell) > MAX_IMAGES) or len(parts) > MAX_IMAGES:
+        raise ValueError(f"it has over {MAX_IMAGES} images")
+    images = read_images(fields, parts) or read_images(fields, cell)
+    if cell and not images:
+        fields.pass_over(["image"])
+    return tuple(images)
+
+
+def _turns(value: Any, shown: list[Any]) -> list[Turn]:
+    """Return the messages of a conversation, or none if this is plain text.
+
+    Each image in them becomes a mark, and is added to `shown`.
+    """
     is_spelt = isinstance(value, str) and _SPELT_CHAT.match(value)
     if is_spelt and not isinstance(value := structured(value), list):
         raise ValueError("its prompt begins as a list of messages, and is not valid JSON")
-    return list(map(_turn, value)) if isinstance(value, list) else []
+    return [_turn(each, shown) for each in value] if isinstance(value, list) else []
 
 
-def _turn(value: Any) -> Turn:
+def _turn(value: Any, shown: list[Any]) -> Turn:
     message = as_object(value) or {}
     role = as_text(message.get("role", message.get("from")), "role").strip().lower()
     if role not in _ROLES:
@@ -128,9 +156,12 @@ def _turn(value: Any) -> Turn:
     content = message.get("content", message.get("value"))
     if isinstance(content, list):
         parts = [as_object(part) or {} for part in content]
-        if any(part.get("type") != "text" for part in parts):
-            raise ValueError("a message holds something other than text")
-        content = "\n".join(as_text(part.get("text"), "message") for part in parts)
+        images = [*filter(is_image_part, parts)] if _ROLES[role] == "user" else []
+        if any(part.get("type") != "text" and part not in images for part in parts):
+            raise ValueError("a message holds something other than text, or a user's image")
+        shown += images
+        texts = (MARK if p in images else as_text(p.get("text"), "message") for p in parts)
+        content = "\n".join(texts)
     return _ROLES[role], as_text(content, "message").strip()
 
 
@@ -143,7 +174,7 @@ def _answers(fields: Fields) -> list[str]:
     if (named := as_object(value)) and "text" in named:  # as in SQuAD
         value = named["text"]
     if isinstance(value, list) and value and as_object(value[-1]):
-        role, text = _turn(value[-1])
+        role, text = _turn(value[-1], [])
         value = text if role == "assistant" else ""
     if isinstance(value, list) and value[1:] and not is_plural:
         fields.notes.append(

@@ -143,7 +143,7 @@ class Source:
                     )
                 file.write(line)
                 places.extend((start, len(line), zlib.crc32(line)))
-                ranks.append(_rank(row.prompt))
+                ranks.append(_rank(" ".join((row.prompt, *_images_of(row)))))
             return len(ranks)
 
         try:
@@ -192,6 +192,11 @@ def is_held_out(prompt: str) -> bool:
 
 def _rank(prompt: str) -> int:
     return tagged_int("held-out", " ".join(prompt.split()))
+
+
+def _images_of(row: Row) -> Iterator[str]:
+    """One question about different images is different prompts."""
+    return (url for url in row.details.get("images", ()) if url.startswith("data:image/"))
 
 
 def _encode(row: Row) -> bytes:

@@ -93,7 +93,7 @@ class _Header:
     ) -> None:
         self.names, self.places = names, columns.places(names)
         self.required = [self.places[key][0] for key in columns.required]
-        self._path, self._unused = str(path), unused
+        self._path, self._unused = path, unused
         self._used = {key: ".".join([names[at], *rest]) for key, (at, rest) in self.places.items()}
         read = {at for at, _ in self.places.values()}
         unused.update((name, None) for at, name in enumerate(names) if at not in read)
@@ -117,7 +117,8 @@ class _Header:
             }
         except ValueError as error:
             raise ValueError(f"{where} {error}") from None
-        return Fields(f"{self._path} {where}", values, decimal_commas, self._used, self._unused)
+        where, folder = f"{self._path} {where}", self._path.parent
+        return Fields(where, values, decimal_commas, self._used, self._unused, folder=folder)
 
 
 def _within(value: Any, path: Sequence[str]) -> Any:

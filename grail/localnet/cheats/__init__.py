@@ -17,6 +17,7 @@ from grail.localnet.cheats.forgery import (
     Withhold,
     ZeroSketch,
 )
+from grail.localnet.cheats.images import WrongImage
 from grail.localnet.cheats.tokens import BestOfN, Cold, EarlyEos, Edit, Fork, NoEos, NudgeEos
 from grail.localnet.cheats.weights import Fp8, Int4, Int8, Stale, WrongModel
 from grail.miner.miner import Miner
@@ -51,4 +52,5 @@ MINERS: dict[str, type[Miner]] = {
     "fake-observation": FakeObservation,
     "drop-turn": DropTurn,
     "swap-roles": SwapRoles,
+    "wrong-image": WrongImage,
 }

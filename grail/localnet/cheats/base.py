@@ -37,7 +37,8 @@ class Cheat(Miner):
     ) -> Group:
         """Grade and prove these completions honestly, as the answers of a request's slots."""
         pairs = zip(completions, request.seeds, strict=True)
-        episodes = (Episode((Call(request.prompt.tokens, *pair),)) for pair in pairs)
+        tokens, images = request.prompt.tokens, request.prompt.images
+        episodes = (Episode((Call(tokens, *pair, images=images),)) for pair in pairs)
         return await super().finish(context, request, [asyncio.sleep(0, e) for e in episodes])
 
     def fabricated(self, context: WindowContext, number: int) -> Group:
@@ -91,4 +92,4 @@ def made_up(task: Task, prompt: Prompt, seed: int, length: int | None = None) ->
     tokens = np.random.default_rng(seed).choice(words, length or longest)
     if len(tokens) < longest:
         tokens[-1] = stops[0]
-    return Episode((Call(prompt.tokens, tokens),))
+    return Episode((Call(prompt.tokens, tokens, images=prompt.images),))

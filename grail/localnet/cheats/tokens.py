@@ -171,7 +171,7 @@ class Fork(Cheat):
 
     def _finished(self, task: Task, call: Call, starts: Sequence[Tokens]) -> list[Call]:
         """Go on by the seeded draw, whose noise depends on positions alone."""
-        params = SamplingParams(task.policy.sampling, task.tokenizer.stop_ids)
+        params = SamplingParams(task.policy.sampling, task.tokenizer.stop_ids, images=call.images)
         requests = [(np.append(call.prompt, start), [call.seed or 0]) for start in starts]
         rests = generate_tokens(self.engine, requests, params)
         return [
