@@ -80,6 +80,7 @@ class _Replay(Game):
         return any(
             common_prefix(first.prompt, second.prompt) < len(first.prompt)
             or len(first.prompt) == len(second.prompt)
+            or first.images != second.images[: len(first.images)]
             for first, second in pairwise(calls)
         )
 

@@ -90,6 +90,7 @@ class LanguageModel:
         self._folder = None
         if not self._swap_weights(folder, tensors):
             raise ConfigError(f"the weights that were handed over do not fit the model in {folder}")
+        self.open_images(folder)
 
     def unload(self) -> None:
         """Forget the model, so that the next `load` reads all of it again."""

@@ -24,7 +24,6 @@ from grail.model.head import logprobs_and_entropy
 from grail.model.language_model import LanguageModel
 from grail.model.recurrence import Mixer
 from grail.model.varlen import AttentionParams
-from grail.protocol.errors import ConfigError
 from grail.rl.distributed import World
 from grail.rl.mesh import Mesh
 
@@ -51,10 +50,6 @@ class SplitModel(LanguageModel):
             # transformers splits an embedding and a head one by one, and ties them afterwards.
             module.get_output_embeddings().weight = torch.nn.Parameter(
                 self.head, self.head.requires_grad
-            )
-        if shape.pp > 1 and self.images:
-            raise ConfigError(
-                "GRAIL_DIST_PP_DEGREE cannot split a model that takes images: unset it"
             )
         if shape.pp > 1:
             apply_pipeline_parallelism(module, _mesh(mesh.pp))

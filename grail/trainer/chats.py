@@ -99,7 +99,7 @@ class ChatReader:
                 raise ValueError("its first message is the assistant's, which answers nothing")
             chat = Chat(whole.messages[:index], whole.tools)
             tokens = sampled if is_last and sampled else template.write(message, chat.tools)
-            calls.append(Call(conversation.prompt(chat), np.array(tokens, np.int32)))
+            calls.append(replace(conversation.request(chat), completion=np.array(tokens, np.int32)))
             self.tokenizer.require_embedded([int(calls[-1].prompt.max()), *tokens])
             conversation.add(chat, calls[-1])
         if not (calls or is_exported):
@@ -125,6 +125,7 @@ def digest(episodes: Sequence[Episode]) -> str:
         )
         for call in episode.calls:
             total.update(np.concatenate((call.prompt, call.completion)).astype("<i4").tobytes())
+            total.update(b"".join(image.picture.digest for image in call.images))
     return total.hexdigest()
 
 

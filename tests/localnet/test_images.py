@@ -31,6 +31,7 @@ from grail.rl.limits import Limits
 from grail.rl.stored_buffer import StoredBuffer
 from grail.rl.workers import open_workers
 from grail.telemetry.events import Events
+from grail.trainer.chats import ChatReader
 from tests.support.agents import Questions, plug_in
 from tests.support.engine_server import APIS, attached
 from tests.support.mesh import degrees, saved
@@ -95,6 +96,8 @@ def test_shapes_are_mined_and_trained_on_and_a_wrong_image_is_caught(
     [url] = image_urls(json.loads(row["chat"])["messages"])
     assert row["messages"][0]["content"].startswith("How many")
     assert ShownGroup.of("honest", sealed).images == [url]
+    chats = ChatReader(sealed.task.tokenizer, "instructed", 512).read([tmp_path / "r.parquet"])
+    assert chats[0].call.images[0].picture == read_url(url)
 
 
 class Looking(Questions):
@@ -198,5 +201,5 @@ def test_ranks_with_images_and_without_take_the_step_of_one_process(tmp_path, ti
             for name, expected in alone.state().items():
                 if name.startswith("means."):
                     torch.testing.assert_close(found[name], expected, atol=1e-6, rtol=1e-3)
-        with pytest.raises(ConfigError, match="cannot split a model that takes images"):
+        with pytest.raises(ConfigError, match="cannot split a model of type 'idefics3'"):
             learner(tiny_vlm, workers=pair, **degrees(pp=2))

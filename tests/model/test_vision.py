@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoProcessor
 from transformers.models.idefics3.modeling_idefics3 import Idefics3Model
 
@@ -143,6 +144,9 @@ def test_the_engine_keeps_images_apart_and_encodes_each_once(folder, tmp_path, m
 
     model.load(other := write_vision_model(tmp_path, seed=1))
     [own], [fresh] = (score_calls(each, calls[:1]) for each in (model, loaded(other)))
+    assert torch.equal(own.logprobs, fresh.logprobs)
+    model.load_tensors(other, load_file(folder / "model.safetensors"))
+    [own], [fresh] = (score_calls(each, calls[:1]) for each in (model, loaded(folder)))
     assert torch.equal(own.logprobs, fresh.logprobs)
 
 
