@@ -1,17 +1,25 @@
-"""The rules of `nim`."""
+"""The rules of `nim`, and a tiny model that learns it in self-play."""
 
 import json
+import sys
+import tempfile
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
 from grail.cli.settings import LocalnetSettings
 from grail.envs.grading import reward_of
 from grail.envs.nim import Nim
+from grail.generate.evaluate import evaluate
+from grail.generate.torch_engine import TorchEngine
+from grail.model.language_model import LanguageModel
+from grail.rl.limits import Limits
 from grail.runtime.loop import run
 from grail.trainer.run import Run
 from tests.support.agents import Scripted, first_prompt, played, replayed
-from tests.support.models import write_tiny_model
+from tests.support.models import CPU, write_tiny_model
+from tests.support.training import offline
 
 WORDS = ["<stop0>", "<unk>", *map(str, range(1, 13))]
 
@@ -83,3 +91,32 @@ def test_each_role_has_its_own_reward_in_a_replay(tmp_path):
     assert (ours.mismatch, len(ours.calls)) == (None, pile)
     assert [reward_of(grade, role) for role in Nim.roles] == [pile % 2, 1 - pile % 2]
     assert [g.reward for g in Nim().grade(prompt.problem, None).values()] == [0, 0]
+
+
+def win_rate(model):
+    task, engine = task_on(model), TorchEngine(LanguageModel(CPU), 16)
+    engine.load(model, task.policy.context_length)
+    return evaluate(engine, task, problems=200, samples=1).mean_reward
+
+
+def win_rates(folder, seed):
+    """Against the random player, before and after self-play."""
+    model = write_counting_model(folder / "start", seed)
+    settings = {"env_id": "nim", "adv_estimator": "rae", "gen_max_tokens": 1}
+    # Without the bonus it settles on some moves before it has tried the others.
+    settings |= {"trainer_groups_per_step": 3, "trainer_entropy_coef": 0.1}
+    offline(model, folder / "run", Limits(40), seed=seed, **settings)
+    return win_rate(model), win_rate(folder / "run" / "model")
+
+
+@pytest.mark.slow
+def test_a_tiny_model_learns_in_self_play_to_beat_a_random_player(tmp_path):
+    before, after = win_rates(tmp_path, seed=0)
+    assert before < 0.2 and after > 0.6  # legal moves alone would win half
+
+
+if __name__ == "__main__":
+    for argument in sys.argv[1:]:
+        with tempfile.TemporaryDirectory() as name:
+            before, after = win_rates(Path(name), int(argument))
+        print(f"seed {argument}: {before:.2f} before, {after:.2f} after")
