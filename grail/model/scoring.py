@@ -17,6 +17,7 @@ from grail.model.head import Draws, broken_model, head_output, row_chunks
 from grail.model.language_model import LanguageModel
 from grail.protocol.draw import draw_position
 from grail.protocol.episode import Call, Noise
+from grail.protocol.errors import ConfigError
 from grail.protocol.policy import Sampling
 
 _KEYS_PER_TOKEN = 8  # a shared token's copied keys and values take at most this part of its room
@@ -58,7 +59,7 @@ def batch_hidden_states(model: LanguageModel, batch: PackedBatch) -> Tensor:
     """Feed a batch's whole row in one pass."""
     ids, positions = (_indices(v, model.device) for v in (batch.input_ids, batch.position_ids))
     attend = tree_attention(model.attention, batch.segments)
-    return model.hidden_states(ids, positions, attend, model.image_features(batch.pictures))
+    return model.hidden_states(ids, positions, attend, _features(model, batch))
 
 
 def score_batch(model: LanguageModel, batch: PackedBatch, temperatures: Sequence[float]) -> Scores:
@@ -113,7 +114,7 @@ def score_calls(
 
 def hidden_states_in_passes(model: LanguageModel, batch: PackedBatch, tokens: int) -> Tensor:
     """Feed the row in passes of about this size, each of which hands the next what it shares."""
-    prefix, features = Prefix(), model.image_features(batch.pictures)
+    prefix, features = Prefix(), _features(model, batch)
     ids, positions = (_indices(v, model.device) for v in (batch.input_ids, batch.position_ids))
     sizes = [s.length + s.position // _KEYS_PER_TOKEN for s in batch.segments]
     passes, start = [], 0
@@ -123,6 +124,17 @@ def hidden_states_in_passes(model: LanguageModel, batch: PackedBatch, tokens: in
         attend = tree_attention(model.attention, segments, prefix, [s.position for s in following])
         passes.append(model.hidden_states(ids[fed], positions[fed], attend, features))
     return torch.cat(passes)
+
+
+def _features(model: LanguageModel, batch: PackedBatch) -> Tensor | None:
+    """Encode a batch's images. A teacher or a reference may have another tower than the policy."""
+    image = next((image for call in batch.calls for image in call.images), None)
+    if image and model.images and (own := model.images.vision.length) != image.length:
+        raise ConfigError(
+            f"a prompt gives an image {image.length} tokens, and a model that scores it makes "
+            f"{own}: use a teacher and a reference with the policy's image size"
+        )
+    return model.image_features(batch.pictures)
 
 
 def _seen(calls: Sequence[Call], rows: slice, vocabulary: int) -> np.ndarray:

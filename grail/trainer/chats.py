@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 
 from grail.envs.data.columns import Columns, Fields, Numeral, Pairs, plain_name
+from grail.envs.data.pictures import MARK, count_marks, read_images, require_places, with_images
 from grail.envs.data.tables import read_table, require_within_limits, structured
 from grail.model.chat import ChatTemplate, Conversation
-from grail.model.messages import Chat
+from grail.model.images import is_image_part
+from grail.model.messages import Chat, text_of
 from grail.model.tokenizer import Tokenizer
 from grail.protocol.episode import Call, Episode
 from grail.protocol.errors import ConfigError
@@ -24,6 +26,7 @@ _COLUMNS = Columns(
     optional={
         "completion": ("completion", "response", "answer"),
         "tools": ("tools",),
+        "image": ("image", "images"),
         # Of `grail export`:
         "chat": ("chat",),
         "completion_tokens": ("completion_tokens",),
@@ -162,7 +165,25 @@ def _chat_of(fields: Fields) -> tuple[Chat, int]:
             text = fields.text("completion", may_be_empty=bool(values.get("completion_tokens")))
             completion = [{"role": "assistant", "content": text}]
         messages = [*messages, *_plain(completion)]
-    return Chat.of([*map(_in_openai_form, messages)], tools or None), first
+    messages = [*map(_in_openai_form, messages)]
+    if urls := read_images(fields, values.get("image")):
+        messages = _with_column(messages, urls)
+    return Chat.of(messages, tools or None), first
+
+
+def _with_column(messages: list[Any], urls: list[str]) -> list[Any]:
+    """Put a column's images at their marks, or else at the start of the user's first message."""
+    if not all(isinstance(message, Mapping) for message in messages):
+        return messages  # which are refused next
+    users = [dict(message) for message in messages if message.get("role") == "user"]
+    for message in users:
+        parts = content if isinstance(content := message.get("content"), list) else None
+        marked = [{"text": MARK} if is_image_part(part) else part for part in parts or ()]
+        message["content"] = text_of(marked or content)
+    if users and not count_marks(message["content"] for message in users):
+        users[0]["content"] = MARK * len(urls) + users[0]["content"]
+    require_places((message["content"] for message in users), len(urls))
+    return with_images([users.pop(0) if m.get("role") == "user" else m for m in messages], urls)
 
 
 def _in_openai_form(message: object) -> object:

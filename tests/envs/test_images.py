@@ -20,8 +20,10 @@ from grail.envs.mix import read_env
 from grail.envs.shapes import Shapes
 from grail.model import images
 from grail.model.messages import Chat, in_openai_form, pictures_in, pieces_of
+from grail.model.tokenizer import Tokenizer
 from grail.protocol.episode import Picture, PlacedImage, PromptDigest
 from grail.protocol.errors import ConfigError
+from grail.trainer.chats import ChatReader
 from tests.support.agents import Scripted, played, replayed, task_of
 from tests.support.vision import file_of, noise, showing
 
@@ -214,6 +216,18 @@ def test_the_trainer_sizes_a_photo_once_and_splits_rows_by_their_images(tmp_path
     )
     data = read_env("custom", str(file), "instructed", True).data
     assert len(data.train) > 20 and data.held_out
+
+
+def test_supervised_chats_take_the_column_too(tmp_path, tiny_vlm):
+    turns = [("user", "many"), ("assistant", "red"), ("user", "How"), ("assistant", "blue")]
+    chat = [{"role": role, "content": text} for role, text in turns]
+    marked = [*chat[:2], {"role": "user", "content": [{"type": "image"}]}, chat[3]]
+    table(tmp_path, {"prompt": "Q"})
+    rows = ({"messages": messages, "image": "b.png"} for messages in (chat, marked))
+    (file := tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    episodes = ChatReader(Tokenizer(tiny_vlm), "instructed", 512).read([file])
+    shown = [[i.picture for i in call.images] for episode in episodes for call in episode.calls]
+    assert shown == [[SECOND], [SECOND], [], [SECOND]]
 
 
 def test_both_dialects_show_images_in_a_prompt_and_in_a_tool_result(monkeypatch, tiny_vlm):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -173,6 +174,9 @@ def test_a_family_that_treats_images_otherwise_is_refused(folder, tiny, monkeypa
         require_scorable({"model_type": "qwen3_vl", "vision_config": {}})
     with pytest.raises(ConfigError, match="has an image, and this model takes none"):
         call_of(tiny, noise(1))
+    call = call_of(folder, noise(1))
+    with pytest.raises(ConfigError, match="gives an image 3 tokens, and a model that scores it"):
+        score_calls(loaded(folder), [replace(call, images=(call.images[0]._replace(length=3),))])
     merge = Idefics3Model.inputs_merger
 
     def scaled(self, image_hidden_states, **others):

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from grail.envs.data.columns import Columns, Fields, Numeral, as_object, as_text, plain_name
-from grail.envs.data.pictures import MARK, count_marks, read_images
+from grail.envs.data.pictures import MARK, count_marks, read_images, require_places
 from grail.envs.data.tables import structured
-from grail.model.images import MAX_IMAGES, is_image_part
+from grail.model.images import is_image_part
 from grail.protocol.errors import ConfigError
 
 _LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
@@ -94,9 +94,9 @@ def read_question(fields: Fields, needs_answer: bool = True) -> Question:
         lettered = dict(zip(_LETTERS, texts, strict=False))
         parts.append("\n".join(f"{letter}. {text}" for letter, text in lettered.items()))
     text = "\n\n".join(filter(None, parts))
-    marks = count_marks([text, *(said for role, said in turns if role == "user")])
-    if marks != len(images) and (parts_shown or (marks and images)):
-        raise ValueError(f"it has places for {marks} images, and {len(images)} images")
+    asked = [text, *(said for role, said in turns if role == "user")]
+    if parts_shown or (images and count_marks(asked)):
+        require_places(asked, len(images))
     return Question(
         text,
         tuple(dict.fromkeys(answers)),
@@ -127,10 +127,6 @@ def _optional(fields: Fields, column: str) -> str:
 def _images(fields: Fields, parts: list[Any]) -> tuple[str, ...]:
     """Return the images that a row's messages hold, or else those of its column."""
     cell = fields.values.get("image")
-    if isinstance(cell, str) and cell.startswith("["):  # a list, in a table of text
-        cell = structured(cell)
-    if (isinstance(cell, list) and len(cell) > MAX_IMAGES) or len(parts) > MAX_IMAGES:
-        raise ValueError(f"it has over {MAX_IMAGES} images")
     images = read_images(fields, parts) or read_images(fields, cell)
     if cell and not images:
         fields.pass_over(["image"])

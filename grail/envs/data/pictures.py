@@ -1,11 +1,12 @@
 """Images in a table's cells, and their way from there into a problem's messages."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
 from grail.envs.data.columns import Fields, as_object
+from grail.envs.data.tables import structured
 from grail.model import images
 from grail.protocol.episode import Picture
 
@@ -17,7 +18,10 @@ _BARE_BASE64 = ("iVBORw0KGg", "/9j/", "UklGR", "R0lGOD")  # as PNG, JPEG, WebP a
 
 def read_images(fields: Fields, value: object) -> list[str]:
     """Return a cell's images, sized and as data URLs. Text that names no image gives none."""
-    cells = value if isinstance(value, list) else [value]
+    if isinstance(value, str) and value.startswith("["):  # a list, in a table of text
+        value = structured(value)
+    if len(cells := value if isinstance(value, list) else [value]) > images.MAX_IMAGES:
+        raise ValueError(f"it has over {images.MAX_IMAGES} images")
     pictures = [picture for cell in cells if (picture := _picture(cell, fields.folder))]
     return [images.data_url(picture) for picture in pictures]
 
@@ -46,9 +50,15 @@ def with_images(
     return shown
 
 
-def count_marks(texts: Any) -> int:
+def count_marks(texts: Iterable[str]) -> int:
     """Count the places that these texts keep for images."""
     return sum(text.count(MARK) for text in texts)
+
+
+def require_places(texts: Iterable[str], count: int) -> None:
+    """Raise `ValueError` unless these texts have a mark for each of so many images."""
+    if (marks := count_marks(texts)) != count:
+        raise ValueError(f"it has places for {marks} images, and {count} images")
 
 
 def _picture(cell: object, folder: Path | None) -> Picture | None:
@@ -60,7 +70,12 @@ def _picture(cell: object, folder: Path | None) -> Picture | None:
         return images.decode(cell)
     if not isinstance(cell, str):
         return None
-    if (text := cell.strip()).lower().startswith(("data:", "http://", "https://")):
+    if (text := cell.strip()).lower().startswith(("http://", "https://")):
+        raise ValueError(
+            f"its image {text!r:.60} is not fetched (save it beside the data, or leave images "
+            "out by --columns image=)"
+        )
+    if text[:5].lower() == "data:":
         return images.read_url(text)
     if _FILE_NAME.fullmatch(text):
         return _from_file(text, folder)
