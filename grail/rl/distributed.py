@@ -156,6 +156,7 @@ class WorkerGroup:
         while (command := _broadcast()) != ("close",):
             if command:  # a ping is empty
                 yield command
+        _wait_for_all_to_close()
 
     @contextmanager
     def leading(self) -> Iterator[None]:
@@ -165,7 +166,10 @@ class WorkerGroup:
                 yield
         finally:
             with suppress(RankError), self.together("close"):
+                was_joined = self.world.size > 1
                 self.world = World()  # a thread that still verifies is alone from now on
+                if was_joined:
+                    _wait_for_all_to_close()
 
     def abort(self, why: str) -> None:
         """End this process, from any thread. A collective that hangs would never see a signal."""
@@ -181,6 +185,12 @@ class WorkerGroup:
                 pass
         except RankError as error:
             self.abort(str(error))
+
+
+def _wait_for_all_to_close() -> None:
+    """A rank that leaves resets its sockets, so the last message may be lost. This one can be."""
+    with suppress(RuntimeError):
+        dist.all_reduce(torch.zeros(1))
 
 
 def _broadcast(command: object = None) -> Any:
