@@ -1,8 +1,9 @@
 """The embedded engine: a batched, KV-cached sampler of the seeded draw, on CPU or CUDA."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -14,12 +15,15 @@ from torch import Tensor
 from grail.generate.engine import SamplingParams
 from grail.generate.kv_cache import CacheEntry, KVCache
 from grail.model.attention import Prefix, tree_attention
-from grail.model.batch import Segment, distinct_pictures, with_features
+from grail.model.batch import PackedBatch, runs_within
 from grail.model.device import to_device
 from grail.model.head import Draws, broken_model, head_output, penalize, row_chunks
 from grail.model.language_model import LanguageModel
+from grail.model.recurrence import recurrent_layers
+from grail.model.scoring import pass_tokens
+from grail.model.varlen import AttentionParams
 from grail.protocol.draw import draw_position, gumbel, noise_keys, row_states, token_states
-from grail.protocol.episode import Noise, Tokens
+from grail.protocol.episode import Call, Noise, Tokens
 from grail.protocol.policy import Sampling
 from grail.runtime.loop import Notifier, in_compute_thread
 from grail.runtime.threads import release_cpu_workers
@@ -32,7 +36,7 @@ class TorchEngine:
     """Runs all calls in one batch, in which those that arrive together share an equal prompt.
 
     bf16 results depend on the batch, so no step is taken while a group could still join: the same
-    requests always give the same batches.
+    requests always give the same batches. An agent's later calls come when its tools are done.
     """
 
     needs_probe = False
@@ -115,9 +119,8 @@ class TorchEngine:
         """Give every row its next token."""
         if decoding := [group for group in batch if group.step]:
             self._feed(decoding)
-        for group in batch:
-            if not group.step:
-                group.prefill(self._model)
+        for groups in self._prefills([group for group in batch if not group.step]):
+            self._prefill(groups)
         for sampling, run in groupby(batch, lambda group: group.params.sampling):
             groups = list(run)
             cuts = np.cumsum([group.rows for group in groups[:-1]], dtype=int)
@@ -127,6 +130,42 @@ class TorchEngine:
         if all(group.has_ended for group in batch):  # the caller may compute next
             self._cache.clear()
             release_cpu_workers()
+
+    def _prefills(self, new: Sequence["_Group"]) -> Iterator[Sequence["_Group"]]:
+        """Cut new prompts into passes. Those of one problem's episodes share most of theirs."""
+        related: dict[object, list[_Group]] = {}
+        for group in new:
+            related.setdefault(group.params.affinity or group, []).append(group)
+        for groups in related.values():
+            # A pass leaves a recurrent state only for its last sequence.
+            is_alone = len(groups) == 1 or [*recurrent_layers(self._model.module)]
+            budget = 0 if is_alone else pass_tokens(self._model.device)
+            yield from (groups[run] for run in runs_within([len(g.prompt) for g in groups], budget))
+
+    def _prefill(self, groups: Sequence["_Group"]) -> None:
+        """Compute these prompts as one prefix tree, and give each its keys and values."""
+        model, prefixes = self._model, [Prefix() for _ in groups]
+        batch = PackedBatch.pack(
+            [Call(g.prompt, g.prompt[:1], images=g.params.images) for g in groups]
+        )
+        if len(groups) == 1:
+            route = tree_attention(model.attention, batch.segments, prefixes[0], [len(batch)])
+        else:
+            tree = tree_attention(model.attention, batch.segments)
+            paths = [*map(self._tensor, batch.paths)]
+
+            def attend(
+                layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
+            ) -> Tensor:
+                for prefix, path in zip(prefixes, paths, strict=True):
+                    prefix.keys_and_values[layer] = (key[path], value[path])
+                return tree(layer, query, key, value, params)
+
+            route = replace(tree, attend=attend)
+        ids, positions = self._tensor(batch.input_ids), self._tensor(batch.position_ids)
+        hidden = model.hidden_states(ids, positions, route, model.image_features(batch.pictures))
+        for group, prefix, path in zip(groups, prefixes, batch.paths, strict=True):
+            group.begin(model, prefix, hidden[int(path[-1])])
 
     def _draw(self, batch: Sequence["_Group"], sampling: Sampling) -> Tokens:
         hidden = torch.cat([group.hidden_states for group in batch])
@@ -186,20 +225,14 @@ class _Group:
             elif length := self._lengths[index]:
                 completion.set_result(self._output[index, :length].copy())
 
-    def prefill(self, model: LanguageModel) -> None:
-        """Compute the prompt, once for all calls."""
+    def begin(self, model: LanguageModel, prefix: Prefix, last_state: Tensor) -> None:
+        """Give each call a row, after the prompt has been computed."""
         size, length, device = len(self._seeds), len(self.prompt), model.device
         self._output = np.zeros((size, self._max_tokens), np.int32)
         self._lengths = np.zeros(size, np.int64)  # 0 while a completion is running
         self._rows = np.arange(size)  # the completion in each row of the tensors
 
-        prefix = Prefix()
-        attend = tree_attention(model.attention, [Segment(0, length)], prefix, [length])
-        pictures = distinct_pictures(images := self.params.images)
-        ids = to_device(with_features(self.prompt, images, pictures).astype(np.int64), device)
-        positions, features = torch.arange(length, device=device), model.image_features(pictures)
-        hidden = model.hidden_states(ids, positions, attend, features)
-        self.hidden_states = hidden[-1].repeat(size, 1)  # they predict each row's next token
+        self.hidden_states = last_state.repeat(size, 1)  # they predict each row's next token
         self.cached = CacheEntry(prefix, length, size, self._max_tokens)
         self.seen: Tensor | None = None  # the ids that the repetition penalty applies to
         if not self.params.sampling.is_plain:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from grail.model.scoring import score_calls
 from grail.protocol.draw import token_noise
 from grail.protocol.episode import Call
 from grail.runtime.loop import run
-from tests.support.generation import assert_seeded, generate, params, requests
+from tests.support.generation import assert_seeded, draw_one_by_one, generate, params, requests
 from tests.support.models import (
     STOPS,
     VOCABULARY,
@@ -117,3 +118,19 @@ def test_a_failed_pass_fails_its_calls_and_not_the_engine(tiny, monkeypatch):
         patch.setattr(model, "hidden_states", lambda *_: 1 / 0)
         list(generate(engine, requests(3, 4, 5)))
     assert_seeded(generate(engine, requests(3)), tiny, "sglang")
+
+
+def test_related_prompts_are_computed_as_one_tree(tiny, monkeypatch):
+    model, [(_, start, _)] = loaded(tiny), requests(20)
+    prompts = [np.append(start, np.int32(rest)) for rest in ([], [7], [7, 8], [9, 9, 9])]
+    engine, fed, forward = TorchEngine(model, 4), [], model.hidden_states
+    monkeypatch.setattr(model, "hidden_states", lambda i, *a: fed.append(len(i)) or forward(i, *a))
+    related = replace(params(), affinity=frozenset([0]))
+
+    async def together():
+        return await asyncio.gather(*(engine.generate(prompt, 3, related) for prompt in prompts))
+
+    reference = reference_model(tiny)
+    for prompt, completion in zip(prompts, run(together()), strict=True):
+        assert completion.tolist() == draw_one_by_one(reference, prompt, 3, 12, "sglang")
+    assert fed[0] == 20 + 2 + 3
