@@ -14,6 +14,10 @@ class EngineError(ConfigError):
     """The engine cannot do the work as it is set up. Trying again will not help."""
 
 
+class Affinity:
+    """Stands for one group, and equals no other's, whatever their prompts and seeds."""
+
+
 @dataclass(frozen=True)
 class SamplingParams:
     """How a completion is drawn, where it ends, and the images that it is shown."""

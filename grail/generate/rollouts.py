@@ -17,7 +17,7 @@ from typing import Any, Generic, TypeVar
 
 from grail.envs.play import play_episode
 from grail.envs.task import Prompt, Task
-from grail.generate.engine import Engine, SamplingParams
+from grail.generate.engine import Affinity, Engine, SamplingParams
 from grail.protocol.episode import Call, Episode, Group, Images, Tokens
 from grail.protocol.errors import OutageError
 from grail.protocol.seeds import Assignment
@@ -112,7 +112,7 @@ def generate_tokens(
     def start(request: tuple[int, tuple[Tokens, Sequence[int]]]) -> list[Coroutine[Any, Any, Any]]:
         number, (prompt, seeds) = request
         shown = images[number] if images else params.images
-        together = replace(params, affinity=frozenset(seeds), images=shown)
+        together = replace(params, affinity=Affinity(), images=shown)
         return [engine.generate(prompt, seed, together) for seed in seeds]
 
     async def finish(request: Any, calls: Sequence[Awaitable[Tokens]]) -> tuple[int, list[Tokens]]:

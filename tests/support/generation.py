@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from grail.generate.engine import SamplingParams
+from grail.generate.engine import Affinity, SamplingParams
 from grail.generate.rollouts import schedule
 from grail.protocol.draw import token_noise
 from tests.support.models import STOPS, VOCABULARY, random_tokens, reference_logits, reference_model
@@ -45,7 +45,7 @@ def generate(engine, asked, max_tokens=12, is_over=lambda: False):
     """Yields each request with its completions."""
 
     def start(request):
-        together = replace(params(max_tokens), affinity=frozenset(request.seeds))
+        together = replace(params(max_tokens), affinity=Affinity())
         return [engine.generate(request.prompt, seed, together) for seed in request.seeds]
 
     async def finish(request, calls):
