@@ -209,7 +209,7 @@ class Learner:
         """Bring the masters that all ranks share to rank 0's host, under their stored names."""
         masters = self.outer.global_parameters if self.outer else self.model.masters
         tensors = gather_on_host(masters, self.mesh, self._device, dtype)
-        return self.model.lora.gathered(tensors, self._device) if self.model.lora else tensors
+        return self.model.lora.as_stored(tensors) if self.model.lora else tensors
 
     def _count(self, parameters: dict[str, Tensor]) -> float:
         """Count the entries of which these are this rank's part."""

@@ -153,14 +153,9 @@ class LoRA:
             for layer in self._layers.values():
                 layer.set_scale(_NAME, 1)
 
-    def gathered(self, masters: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
-        """Return the whole factors on the host, under their names in a PEFT file. A collective."""
-        factors = {}
-        for name, master in masters.items():
-            if isinstance(master, DTensor):
-                master = master.detach().to(device).full_tensor()  # type: ignore[attr-defined]
-            factors[self._factors[name]] = master.detach().to("cpu", copy=True)
-        return factors
+    def as_stored(self, masters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return factors under their names in a PEFT file."""
+        return {self._factors[name]: master for name, master in masters.items()}
 
     def merged(self, factors: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
         """Return the base plus the adapter on the host: summed in fp32, and then in bf16."""
