@@ -74,13 +74,26 @@ def lora(root: Path) -> tuple[dict, bool]:
 
 
 def network(root: Path) -> tuple[dict, bool]:
-    """A miner and a validator that know nothing of LoRA, on its checkpoints."""
-    flags = ("--dir", root / "network", "--miners", 1, "--no-cheats", "--revision", 2)
-    grail("localnet", *flags, "--windows", 6, **LORA)
-    summary = json.loads((root / "network" / "summary.json").read_text())
-    [miner], hashes = summary["miners"], {c["weights_hash"] for c in summary["checkpoints"]}
-    figures = {"checkpoints": len(hashes), "eval": summary["eval"], "miner": miner}
-    return figures, len(hashes) > 3 and miner["accepted"] > 0 and not miner["rejected"]
+    """Step a LoRA trainer, and audit what a miner that knows nothing of LoRA draws after that."""
+    from grail.model.device import DeviceConfig
+    from grail.protocol.verdict import Outcome
+    from tests.support.net import Net
+
+    (folder := root / "network").mkdir()
+    device = DeviceConfig(device="cpu", threads=1).activate()
+    settings = {name.lower(): value for name, value in LORA.items()}
+    net = Net(
+        folder, DEFAULT_MODEL, None, device, revision=2, trainer_groups_per_step=2, **settings
+    )
+    net.miner("miner").mine(30)
+    net.train(30)
+    validator, feed = net.validator(), net.feed(net.owner)
+    net.miner("miner").mine(90)
+    audit = net.audit_of(net.report(validator, 90), "miner")
+    first, mined = (feed.for_window(window).manifest for window in (30, 90))
+    accepted, rejected = (audit.count(each) for each in (Outcome.ACCEPTED, Outcome.REJECTED))
+    figures = {"step": mined.step, "accepted": accepted, "rejected": rejected}
+    return figures, mined.weights_hash != first.weights_hash and accepted > 0 and not rejected
 
 
 def distill(root: Path) -> tuple[dict, bool]:
