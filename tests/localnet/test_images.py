@@ -1,6 +1,7 @@
 """Images on a network: mined on each engine, audited, trained on, saved and shown."""
 
 import json
+import shutil
 from contextlib import closing
 from dataclasses import replace
 
@@ -98,6 +99,19 @@ def test_shapes_are_mined_and_trained_on_and_a_wrong_image_is_caught(
     assert ShownGroup.of("honest", sealed).images == [url]
     chats = ChatReader(sealed.task.tokenizer, "instructed", 512).read([tmp_path / "r.parquet"])
     assert chats[0].call.images[0].picture == read_url(url)
+
+
+def test_miners_get_a_columns_images_from_the_checkpoint(tmp_path, tiny_vlm, provers):
+    (data := tmp_path / "data").mkdir()
+    rows = [{"prompt": "How many", "answer": "2", "image": f"{n}.jpg"} for n in range(4)]
+    (data / "rows.json").write_text(json.dumps(rows))
+    for number, row in enumerate(rows):
+        noise(number).save(data / row["image"])
+    net = Net(tmp_path, tiny_vlm, provers, env_id="custom", env_data=str(data), **SETTINGS)
+    shutil.rmtree(data)
+    mined(net, "honest", "wrong-image")
+    report = net.report(net.validator())
+    assert is_paid(net, report, "honest") and net.audit_of(report, "wrong-image").credit == 0
 
 
 class Looking(Questions):
