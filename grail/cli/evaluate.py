@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -98,12 +99,14 @@ def run_eval(
         raise ConfigError("no model: pass --model")
     from grail.envs.mix import read_mix
     from grail.model.files import resolve_model
+    from grail.model.vision import is_vision_model
     from grail.ops.outputs import EXPORT, checked_output
 
     # These can fail, and should before torch has loaded.
     output = checked_output(output, EXPORT) if output else None
     require_devices([settings.device])  # before the hub is asked
-    mix = read_mix(settings.env_id, settings.env_data, all_rows, settings.env_columns)
+    sees = partial(is_vision_model, settings.train_model_id)
+    mix = read_mix(settings.env_id, settings.env_data, all_rows, settings.env_columns, sees)
     folder = resolve_model(settings.train_model_id).absolute()
 
     from grail.trainer.run import Run

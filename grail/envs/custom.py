@@ -7,6 +7,7 @@ from typing import ClassVar
 from grail.envs.base import Fields, Grade, Problem, Row, RowEnvironment
 from grail.envs.data.layouts import COLUMNS, Question, is_plain, read_question
 from grail.envs.data.pictures import with_images
+from grail.envs.data.rows import IMAGES
 from grail.envs.graders.number import boxes, read_number
 from grail.envs.graders.text import (
     ALGEBRA,
@@ -102,7 +103,7 @@ class Custom(RowEnvironment):
         *system, asked = chat(self.thinking_mode, row.prompt, _ANSWER_IS[self._variant(details)])
         turns = zip(details.get("roles", ()), details.get("turns", ()), strict=False)
         messages = [*system, *({"role": role, "content": text} for role, text in turns), asked]
-        shown = with_images(messages, details.get("images", ()))
+        shown = with_images(messages, details.get(IMAGES, ()))
         own_system = "".join(details.get("system", ()))
         is_worked = self.variant in _ANSWER_IS and self.variant != "exact"
         answer = _WORKING.sub("", row.answer) if is_worked else row.answer
@@ -137,7 +138,7 @@ def details_of(question: Question) -> dict[str, tuple[str, ...]]:
         "system": (question.system,) if question.system else (),
         "roles": tuple(role for role, _ in question.earlier),
         "turns": tuple(text for _, text in question.earlier),
-        "images": question.images,
+        IMAGES: question.images,
     }
     return {name: texts for name, texts in details.items() if texts}
 

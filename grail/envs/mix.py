@@ -5,11 +5,14 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 from grail.envs.base import Environment, RowEnvironment
 from grail.envs.data.columns import plain_name
 from grail.envs.data.hub import Hub
+from grail.envs.data.layouts import COLUMNS
+from grail.envs.data.pictures import Sight, SightedColumns, blind
 from grail.envs.data.rows import (
     MAX_INLINE_BYTES,
     Dataset,
@@ -133,24 +136,32 @@ def parse_choices(text: str) -> list[Choice]:
 
 
 def read_mix(
-    text: str, data: str | None, all_held_out: bool = False, columns: str | None = None
+    text: str,
+    data: str | None,
+    all_held_out: bool = False,
+    columns: str | None = None,
+    sees: Sight = blind,
 ) -> Mix:
     """Parse a mix and read its data. `all_held_out` is for evaluating on every row."""
     choices = parse_choices(text)
     sources = data_by_env(choices, data)
     names = columns_by_env(choices, columns, sources)
     return Mix.joined(
-        [read_choice(c, sources.get(c.key), names[c.key], all_held_out) for c in choices]
+        [read_choice(c, sources.get(c.key), names[c.key], all_held_out, sees) for c in choices]
     )
 
 
 def read_choice(
-    choice: Choice, data: str | None, names: Mapping[str, str], all_held_out: bool = False
+    choice: Choice,
+    data: str | None,
+    names: Mapping[str, str],
+    all_held_out: bool = False,
+    sees: Sight = blind,
 ) -> Mix:
     """Read one entry of a mix. `names` are its columns', by key."""
     kind, digest, source_name, datasets = choice.kind, None, None, {}
     if issubclass(kind, RowEnvironment):
-        source, source_name = _read_source(kind, choice, data, names)
+        source, source_name = _read_source(kind, choice, data, names, sees)
         if all_held_out or not kind.holds_out_rows:
             dataset = Dataset(source.rows[: source.own_split], source.rows)
         else:
@@ -183,7 +194,7 @@ def read_env(
     kind, path, dataset = choice.kind, data_by_env(choices, data).get(choice.key), None
     names = columns_by_env(choices, columns, {})[choice.key]
     if issubclass(kind, RowEnvironment):
-        source, _ = _read_source(kind, choice, path, names)
+        source, _ = _read_source(kind, choice, path, names, blind)
         dataset = source.split() if splits and kind.holds_out_rows else Dataset(source.rows)
     return kind(mode, choice.variant, dataset)
 
@@ -278,14 +289,19 @@ def _parse_choice(text: str) -> Choice:
 
 
 def _read_source(
-    kind: type[RowEnvironment], choice: Choice, data: str | None, names: Mapping[str, str]
+    kind: type[RowEnvironment],
+    choice: Choice,
+    data: str | None,
+    names: Mapping[str, str],
+    sees: Sight,
 ) -> tuple[Source, str | None]:
     default = kind.default_data(choice.variant)
     if data is None and not isinstance(default, Hub):
         if default is None:
             raise ConfigError(f"{choice.key} needs your data: pass a file with --data")
         return Source.store(default), None
-    reader = Reader(
-        kind.columns.renamed(names), lambda fields: kind.read_row(fields, choice.variant)
-    )
+    columns = kind.columns.renamed(names)
+    if kind.columns is COLUMNS:  # a plug-in's own column `image` is its own business
+        columns = SightedColumns(columns.required, columns.optional, cache(sees))
+    reader = Reader(columns, lambda fields: kind.read_row(fields, choice.variant))
     return reader.read(data, default if isinstance(default, Hub) else None)

@@ -4,12 +4,14 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from pydantic import Field, ValidationError
 
 from grail.envs.base import defines_play
+from grail.envs.data.pictures import blind
 from grail.envs.data.sources import local_paths
 from grail.envs.mix import Mix, data_by_env, parse_choices, read_mix
 from grail.envs.own_grader import equip
@@ -23,6 +25,7 @@ from grail.localnet.catalogue import (
     cheats_under,
 )
 from grail.model.files import resolve_model
+from grail.model.vision import is_vision_model
 from grail.network.local.chain import Ledger
 from grail.network.local.network import LEDGER_FILE
 from grail.network.wallet import Hotkey, load_hotkey, write_hotkey
@@ -287,10 +290,11 @@ def plan_run(
     if not fields["miners"] and not fields["cheats"]:
         raise ConfigError("a subnet needs a miner: raise --miners, or add a --cheat")
     recipe = _recipe(config, env, fields["cheats"], {})
-    mix = _read_mix(env, data, folder, config)
+    mix = _read_mix(env, data, folder, config, model := str(fields["model"]))
+    if is_vision_model(str(source := resolve_model(model))):
+        recipe = _recipe(config, env, fields["cheats"], {}, has_vision=True)
     fields |= {"recipe": recipe, "data_digests": tuple(mix.datasets)}
     try:
-        source = resolve_model(str(fields["model"]))
         return Plan.model_validate(fields | {"model_folder": str(source)}), mix
     except ValidationError as error:
         raise ConfigError(describe(error)) from None
@@ -305,7 +309,9 @@ def _resume(folder: RunFolder, saved: Plan, plan: Plan, config: RunConfig) -> tu
                 "leave that out to resume it, or use another --dir"
             )
     recipe = _recipe(config, plan.env, plan.cheats, saved.recipe)
-    mix = _read_mix(plan.env, plan.data, folder, config.model_copy(update=recipe))
+    # Under revision 1 the model takes no images, so its folder need not still be there.
+    model = plan.model_folder if recipe.get("revision") == 2 else None
+    mix = _read_mix(plan.env, plan.data, folder, config.model_copy(update=recipe), model)
     digests = tuple(mix.datasets)
     if digests != saved.data_digests and plan.env == saved.env and not config.env_data:
         raise ConfigError(
@@ -315,7 +321,11 @@ def _resume(folder: RunFolder, saved: Plan, plan: Plan, config: RunConfig) -> tu
 
 
 def _recipe(
-    config: RunConfig, env: str, cheats: Sequence[str], kept: Mapping[str, Any]
+    config: RunConfig,
+    env: str,
+    cheats: Sequence[str],
+    kept: Mapping[str, Any],
+    has_vision: bool = False,
 ) -> dict[str, Any]:
     """Return the policy's settings, under the revision that they, `env` and the cheats need.
 
@@ -326,7 +336,7 @@ def _recipe(
     values = dict(config) | {name: value for name, value in kept.items() if name not in given}
     if "revision" not in given and not set(cheats) <= set(cheats_under(1)):
         values["revision"] = 2
-    config = settled(type(config).model_construct(set(given), **values), env, quiet=True)
+    config = settled(type(config).model_construct(set(given), **values), env, True, has_vision)
     if unfit := [cheat for cheat in cheats if cheat not in cheats_under(config.revision)]:
         other = next(revision for revision in (1, 2) if unfit[0] in cheats_under(revision))
         remedy = "a run keeps its cheats, so use another --dir" if kept else "leave it out"
@@ -386,9 +396,12 @@ def _canonical_data(env: str, data: str | None, saved: Plan | None) -> str | Non
     return ",".join(f"{name}={source}" for name, source in sources.items()) or None
 
 
-def _read_mix(env: str, data: str | None, folder: RunFolder, config: RunConfig) -> Mix:
+def _read_mix(
+    env: str, data: str | None, folder: RunFolder, config: RunConfig, model: str | None
+) -> Mix:
     """Read the data, and refuse whatever the trainer would, before any node starts."""
-    mix = read_mix(env, data, columns=config.env_columns)
+    sees = partial(is_vision_model, model) if model else blind
+    mix = read_mix(env, data, columns=config.env_columns, sees=sees)
     envs = [open_env(spec, config.style, folder.path, mix.datasets) for spec in mix.specs]
     equip(envs, config)
     for opened in envs:

@@ -100,6 +100,22 @@ def resolve_model(name: str, needs_tokenizer: bool = True) -> Path:
     return folder
 
 
+def named_config(name: str) -> dict[str, Any]:
+    """Return the `config.json` of a model that the operator named, without fetching its weights."""
+    if expand_home(name).is_dir() or not _HUB_NAME.fullmatch(name):
+        return read_json(resolve_model(name) / CONFIG_FILE)
+    from huggingface_hub import constants, try_to_load_from_cache
+
+    model, _, pinned = name.partition("@")
+    if isinstance(held := try_to_load_from_cache(model, CONFIG_FILE, revision=pinned or None), str):
+        return read_json(Path(held))
+    if constants.HF_HUB_OFFLINE:
+        raise _not_cached(name)
+    with open_repository("model", model, pinned or None, shown_as=name) as repository:
+        _require_files(name, [CONFIG_FILE], repository.sizes)
+        return read_json(repository.fetch(CONFIG_FILE, pinned or None))
+
+
 def require_scorable(config: Mapping[str, Any]) -> None:
     """Raise `ConfigError` if a config alone rules a model out. Admission decides on the others."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -164,6 +180,10 @@ def _require_files(name: str, needed: list[str], files: Iterable[str]) -> None:
         )
 
 
+def _not_cached(name: str) -> ConfigError:
+    return ConfigError(f"model {name!r} is not in the hub's cache: unset HF_HUB_OFFLINE")
+
+
 def _download(name: str, needed: list[str]) -> Path:
     from huggingface_hub import constants, try_to_load_from_cache
 
@@ -172,7 +192,7 @@ def _download(name: str, needed: list[str]) -> Path:
     if constants.HF_HUB_OFFLINE:
         if isinstance(cached := try_to_load_from_cache(model, CONFIG_FILE, revision=revision), str):
             return Path(cached).parent
-        raise ConfigError(f"model {name!r} is not in the hub's cache: unset HF_HUB_OFFLINE")
+        raise _not_cached(name)
 
     with open_repository("model", model, revision, shown_as=name) as repository:
         files = [

@@ -15,11 +15,13 @@ from numpy.typing import NDArray
 from PIL import Image
 from pydantic import BaseModel, Field, ValidationError
 
+from grail.model.adapter import Adapter
 from grail.model.files import (
     CONFIG_FILE,
     IMAGE_FAMILIES,
     IMAGE_PROCESSOR_FILE,
     PROCESSOR_FILE,
+    named_config,
     parse_config,
     read_json,
 )
@@ -167,6 +169,11 @@ class Placeholders:
 def takes_images(config: Mapping[str, Any]) -> bool:
     """Return whether a `config.json` is of a family whose images we score."""
     return config.get("model_type") in IMAGE_FAMILIES
+
+
+def is_vision_model(name: str) -> bool:
+    """Return whether a named model takes images, or its base if the name is a PEFT folder."""
+    return takes_images(named_config(adapter.base if (adapter := Adapter.find(name)) else name))
 
 
 def no_images() -> ConfigError:

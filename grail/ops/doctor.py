@@ -170,7 +170,7 @@ class Doctor:
     def _run(self) -> "Run":
         from grail.trainer.run import Run
 
-        return Run.of(self.run)
+        return Run.of(self.run, offline=self.offline)
 
     def _settings(self) -> str:
         config = self.node
@@ -246,7 +246,7 @@ class Doctor:
         folder = resolve_base(run.origin)
         going_on_from(run.adapter, self.train)
         if run.named_mix or not self.offline:  # the data may be on the hub
-            run.policy(folder)
+            run.on(folder).policy(folder)
         weights = Weights.open(folder)
         self._checkpoint_bytes = sum(
             2 * t.entry.size // t.entry.width for t in weights.tensors.values()

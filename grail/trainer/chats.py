@@ -11,7 +11,14 @@ from typing import Any
 import numpy as np
 
 from grail.envs.data.columns import Columns, Fields, Numeral, Pairs, plain_name
-from grail.envs.data.pictures import MARK, count_marks, read_images, require_places, with_images
+from grail.envs.data.pictures import (
+    MARK,
+    SightedColumns,
+    count_marks,
+    read_images,
+    require_places,
+    with_images,
+)
 from grail.envs.data.tables import read_table, require_within_limits, structured
 from grail.model.chat import ChatTemplate, Conversation
 from grail.model.images import is_image_part
@@ -53,7 +60,10 @@ class ChatReader:
 
     def read(self, paths: Sequence[Path]) -> list[Episode]:
         """Return an episode for each row. One that is too long is left out, with a warning."""
-        columns = _renamed(self.columns)
+        named = _renamed(self.columns)
+        columns = SightedColumns(
+            named.required, named.optional, lambda: bool(self.tokenizer.vision)
+        )
         require_within_limits(paths)
         template, episodes = ChatTemplate(self.tokenizer, self.mode), []
         rows, too_long = 0, list[str]()

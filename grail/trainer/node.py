@@ -264,18 +264,14 @@ class TrainerNode:
     def _load(self, recovery: Recovery, may_resume: bool) -> None:
         """Settle the policy, and give the trainer the best checkpoint and save that are left."""
         best, policy = recovery.best, recovery.policy
+        source = best.folder if best else self._origin()
+        self._run = self._run.on(source)
         if policy and recovery.is_same_run:
             rows = None if self._run.named_mix else self._published_rows(best, policy)
             self._run = self._run.going_on(policy, rows)
         elif policy:
             log.warning("the origin is another than the announced run's: a new run starts")
-        source = best.folder if best else self._origin()
         task = self._run.published_task(source)
-        if task.tokenizer.vision and not task.policy.market:
-            raise ConfigError(
-                "a model that takes images needs protocol revision 2: pass --revision 2, or set "
-                "GRAIL_REVISION=2"
-            )
         limits = self._run.config.episode_limits(task.policy.context_length)
         require_repeatable([*task.envs.values()], limits)
         self._policy, self._resting = task.policy, RestingRows(task, best)

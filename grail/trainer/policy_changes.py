@@ -6,6 +6,7 @@ from pathlib import Path
 
 from grail.envs.base import RowEnvironment
 from grail.envs.data.hub import Hub
+from grail.envs.data.pictures import Sight, blind
 from grail.envs.data.rows import Dataset, open_rows
 from grail.envs.mix import Choice, Mix, columns_by_env, data_by_env, parse_choices, read_choice
 from grail.protocol.errors import ConfigError, GrailError
@@ -54,7 +55,11 @@ def names_all_data(config: PolicyConfig) -> bool:
 
 
 def kept_mix(
-    config: PolicyConfig, earlier: Policy, folder: Path | None, private: Path | None = None
+    config: PolicyConfig,
+    earlier: Policy,
+    folder: Path | None,
+    private: Path | None = None,
+    sees: Sight = blind,
 ) -> Mix:
     """Read a mix, in which an environment with no data set keeps its rows of `earlier`.
 
@@ -67,14 +72,19 @@ def kept_mix(
         source, spec = sources.get(choice.key), specs.get((choice.key, choice.kind.id))
         if source is None and spec and spec.whole_digest:
             held = private if spec.private_digest else folder
-            parts.append(_kept(choice, names[choice.key], spec, spec.whole_digest, held))
+            parts.append(_kept(choice, names[choice.key], spec, spec.whole_digest, held, sees))
         else:
-            parts.append(read_choice(choice, source, names[choice.key]))
+            parts.append(read_choice(choice, source, names[choice.key], sees=sees))
     return Mix.joined(parts)
 
 
 def _kept(
-    choice: Choice, names: Mapping[str, str], spec: EnvSpec, digest: str, folder: Path | None
+    choice: Choice,
+    names: Mapping[str, str],
+    spec: EnvSpec,
+    digest: str,
+    folder: Path | None,
+    sees: Sight,
 ) -> Mix:
     """Prefer the rows' source, which alone has the held-out ones, if it still gives the same."""
     kind = choice.kind
@@ -88,7 +98,7 @@ def _kept(
     why = "they came from a file"
     if spec.data_source or not (default is None or isinstance(default, Hub)):
         try:
-            mix = read_choice(choice, spec.data_source, names)
+            mix = read_choice(choice, spec.data_source, names, sees=sees)
         except GrailError as error:
             why = str(error)
         else:

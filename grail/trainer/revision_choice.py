@@ -23,12 +23,16 @@ _Config = TypeVar("_Config", bound=PolicyConfig)
 log = logging.getLogger(__name__)
 
 
-def settled(config: _Config, published_env: str | None = None, quiet: bool = False) -> _Config:
+def settled(
+    config: _Config, published_env: str | None = None, quiet: bool = False, has_vision: bool = False
+) -> _Config:
     """Return the config under the revision that it names or needs, or raise `ConfigError`.
 
-    `published_env` is its mix, if a network is to work on that.
+    `published_env` is its mix, if a network is to work on that, and `has_vision` says that the
+    network's model takes images.
     """
     given, need = config.model_fields_set, _need(config, published_env)
+    need = need or ("a model that takes images" if has_vision else None)
     if config.revision == 1 and not need:
         return config
     if config.revision == 1 and "revision" in given:

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +14,7 @@ from pydantic import ValidationError
 from grail.checkpoint.feed import CheckpointFeed
 from grail.checkpoint.weights import Weights
 from grail.envs.base import Environment, defines_play
+from grail.envs.data.pictures import Sight
 from grail.envs.mix import Mix, read_mix
 from grail.envs.own_grader import OwnGrader, require_taker
 from grail.envs.registry import kind_of
@@ -22,6 +24,7 @@ from grail.generate.evaluate import CutShortError, evaluate
 from grail.model.adapter import ADAPTER_WEIGHTS_FILE, Adapter, resolve_base
 from grail.model.files import CONFIG_FILE, TOKENIZER_FILES, read_json, text_config
 from grail.model.tokenizer import Tokenizer
+from grail.model.vision import is_vision_model, takes_images
 from grail.network.subnet import Subnet
 from grail.protocol.errors import ConfigError
 from grail.protocol.hashing import tagged_hash
@@ -40,6 +43,10 @@ from grail.window import WindowContext
 log = logging.getLogger(__name__)
 
 
+class _ModelUnknownError(Exception):
+    """A table has images, and it is not yet known whether the model takes them."""
+
+
 @dataclass(frozen=True)
 class Run:
     """A run's config, with its origin settled, and its data."""
@@ -51,20 +58,37 @@ class Run:
     kept_mix: Mix | None = None  # if they do not, and the run goes on
     kept_demand: int | None = None  # of a run that goes on
     private_folder: Path | None = None  # where a trainer keeps the rows that it does not publish
+    has_vision: bool = False  # if `on` has found that the model takes images
     # The operator's graders, which may be slow to load, by all that they were opened with.
     _equipped: dict[object, Environment] = field(default_factory=dict, compare=False)
 
     @classmethod
-    def of(cls, config: RunConfig, mix: Mix | None = None) -> "Run":
+    def of(cls, config: RunConfig, mix: Mix | None = None, offline: bool = False) -> "Run":
         """Settle the origin, and read the data now unless `going_on` could still supply some.
 
-        `mix` is for a caller that has read it already.
+        `mix` is for a caller that has read it already. If `offline`, the hub is not asked whether
+        the model takes images.
         """
         origin = _origin(config)
         settled(config, quiet=True)
+
+        def sees() -> bool:
+            if not isinstance(origin, str) or (offline and not expand_home(origin).is_dir()):
+                raise _ModelUnknownError
+            return is_vision_model(origin)
+
         if mix is None and names_all_data(config):
-            mix = _read_mix(config)
+            with suppress(_ModelUnknownError):  # then the data is read after `on`
+                mix = _read_mix(config, sees)
         return cls(RunConfig.of(config), origin, named_mix=mix)
+
+    def on(self, folder: Path) -> "Run":
+        """Return this run as a network trains the model in `folder`."""
+        has_vision = takes_images(read_json(folder / CONFIG_FILE))
+        return self if has_vision == self.has_vision else replace(self, has_vision=has_vision)
+
+    def _sees(self) -> bool:
+        return self.has_vision or (isinstance(self.origin, str) and is_vision_model(self.origin))
 
     def going_on(self, policy: Policy, folder: Path | None) -> "Run":
         """Return this run as it goes on from `policy`, keeping whatever of that was not set.
@@ -77,7 +101,8 @@ class Run:
         if values["gen_max_tokens"] == policy.sampling.max_tokens:  # so its context need not grow
             given = given | {"trainer_max_length"}
         config = RunConfig.model_construct(given, **values)
-        mix = None if self.named_mix else kept_mix(config, policy, folder, self.private_folder)
+        private = self.private_folder
+        mix = None if self.named_mix else kept_mix(config, policy, folder, private, self._sees)
         demand = policy.market.demand if policy.market else None
         return replace(
             self, config=config, announced_id=policy.run_id, kept_mix=mix, kept_demand=demand
@@ -86,13 +111,15 @@ class Run:
     @cached_property
     def mix(self) -> Mix:
         """The environments and their data."""
-        return self.named_mix or self.kept_mix or _read_mix(self.config)
+        return self.named_mix or self.kept_mix or _read_mix(self.config, self._sees)
 
     @cached_property
     def published(self) -> Mix:
         """The mix as a network gets it. Its `datasets` have the whole rows too."""
-        revision = settled(self.config, self.config.env_id, quiet=True).revision
-        return self.mix if revision == 1 else self.mix.withheld()
+        return self.mix if self._for_network(quiet=True).revision == 1 else self.mix.withheld()
+
+    def _for_network(self, quiet: bool = False) -> RunConfig:
+        return settled(self.config, self.config.env_id, quiet, self.has_vision)
 
     @cached_property
     def id(self) -> str:
@@ -120,7 +147,7 @@ class Run:
 
     def published_task(self, folder: Path) -> Task:
         """Open that policy's task, with its private columns and held-out rows."""
-        return self._open(folder, settled(self.config, self.config.env_id), self.published)
+        return self._open(folder, self._for_network(), self.published)
 
     def task(self, folder: Path) -> Task:
         """Open the task for use on this machine alone, where nothing is private."""
@@ -128,7 +155,7 @@ class Run:
 
     def require_publishable(self) -> None:
         """Raise `ConfigError` if no revision suits both our settings and our environments."""
-        settled(self.config, self.config.env_id, quiet=True)
+        self._for_network(quiet=True)
 
     def keep_private_rows(self, earlier: Policy | None) -> None:
         """Store the private columns, and leave those of the policy that miners are still on."""
@@ -253,8 +280,8 @@ def model_files(folder: Path, chat_template: str) -> dict[str, bytes]:
     return files | {CONFIG_FILE: json.dumps(config, indent=2).encode()}
 
 
-def _read_mix(config: RunConfig) -> Mix:
-    return read_mix(config.env_id, config.env_data, columns=config.env_columns)
+def _read_mix(config: RunConfig, sees: Sight) -> Mix:
+    return read_mix(config.env_id, config.env_data, columns=config.env_columns, sees=sees)
 
 
 def _origin(config: RunConfig) -> str | int | None:

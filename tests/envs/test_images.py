@@ -16,7 +16,9 @@ import pytest
 from PIL import Image
 
 from grail.envs.base import Problem, image_part, in_split
-from grail.envs.mix import read_env
+from grail.envs.custom import Custom
+from grail.envs.data.rows import IMAGES, Dataset, Row, Source
+from grail.envs.mix import read_env, read_mix
 from grail.envs.shapes import Shapes
 from grail.model import images
 from grail.model.messages import Chat, in_openai_form, pictures_in, pieces_of
@@ -24,6 +26,8 @@ from grail.model.tokenizer import Tokenizer
 from grail.protocol.episode import Picture, PlacedImage, PromptDigest
 from grail.protocol.errors import ConfigError
 from grail.trainer.chats import ChatReader
+from grail.trainer.config import RunConfig
+from grail.trainer.run import Run
 from tests.support.agents import Scripted, played, replayed, task_of
 from tests.support.vision import file_of, noise, showing
 
@@ -151,12 +155,18 @@ def test_shapes_asks_for_what_it_draws():
     assert [env.grade(problem, reply).reward for reply in replies] == [1, 0.5, 0, 0, 0]
 
 
-def table(tmp_path, *rows, splits=False, columns=None):
+def seen(file, columns=None):
+    """The environment of a file, as a model that takes images gets it."""
+    [data] = read_mix("custom", str(file), columns=columns, sees=lambda: True).datasets.values()
+    return Custom("instructed", "auto", data)
+
+
+def table(tmp_path, *rows, columns=None):
     (tmp_path / "a.png").write_bytes(PNG)
     noise(2).save(tmp_path / "b.png")
     file = tmp_path / "rows.jsonl"
     file.write_text("".join(json.dumps({"answer": "1", **row}) + "\n" for row in rows))
-    return read_env("custom", str(file), "instructed", splits, columns)
+    return seen(file, columns)
 
 
 def asked(env, row=0):
@@ -192,11 +202,15 @@ def test_a_table_holds_images_in_the_usual_ways(tmp_path, row, pieces):
         ({"image": "none.png"}, "its image 'none.png' cannot be used: it is no file"),
         ({"image": "cut.png"}, "its image 'cut.png' cannot be used: an image is broken"),
         ({"image": "../a.png"}, "is outside the data's folder"),
+        ({"image": "link/a.png"}, "a link leads out of the data's folder"),
         ({"image": "http://127.0.0.1:1/a.png"}, "is not fetched"),
         ({"image": "a.png", "prompt": "<image><image>"}, "places for 2 images, and 1 images"),
     ],
 )
 def test_a_row_whose_image_cannot_be_used_is_named(tmp_path, row, cause):
+    (tmp_path / "a.png").write_bytes(PNG)
+    (tmp_path := tmp_path / "data").mkdir()
+    (tmp_path / "link").symlink_to(tmp_path.parent)
     (tmp_path / "cut.png").write_bytes(PNG[:200])
     with pytest.raises(ConfigError, match=f"rows.jsonl line 1: .*{cause}"):
         table(tmp_path, {"prompt": "Q"} | row)
@@ -209,13 +223,48 @@ def test_the_trainer_sizes_a_photo_once_and_splits_rows_by_their_images(tmp_path
         {"question": "Q", "answer": "1", "image": {"bytes": p, "path": "x.jpg"}} for p in photos
     ]
     pq.write_table(pa.Table.from_pylist(rows), file := tmp_path / "rows.parquet")
-    [url] = read_env("custom", str(file), "instructed", False).data.train[0].details["images"]
+    [url] = (
+        read_env("custom", str(file), "instructed", False, "image=image")
+        .data.train[0]
+        .details[IMAGES]
+    )
     assert Image.open(io.BytesIO(base64.b64decode(url.removeprefix(images.PNG_URL)))).size == (
         512,
         4,
     )
-    data = read_env("custom", str(file), "instructed", True).data
+    data = seen(file).data
     assert len(data.train) > 20 and data.held_out
+
+
+@pytest.mark.parametrize("name", ["image", "Images"])
+@pytest.mark.parametrize("cell", ["http://127.0.0.1:1/a.png", "none.png", PNG], ids=range(3))
+def test_a_text_model_leaves_the_column_unused(tmp_path, caplog, tiny, name, cell):
+    def read(rows):
+        pq.write_table(pa.Table.from_pylist(rows), file := tmp_path / "rows.parquet")
+        run = Run.of(RunConfig(train_model_id=str(tiny), env_id="custom", env_data=str(file)))
+        [data] = run.mix.datasets.values()
+        chats = ChatReader(Tokenizer(tiny), "instructed", 512).read([file])
+        return run.mix.specs, [*data.held_out], [chat.call.prompt.tolist() for chat in chats]
+
+    rows = [{"prompt": f"Is <image> {n}?", "answer": "1"} for n in range(20)]
+    assert read([row | {name: cell} for row in rows]) == read(rows)
+    assert f"columns that go unused: {name!r}" in caplog.text
+
+
+def test_a_checkpoints_model_decides_on_the_column(tmp_path, tiny, tiny_vlm):
+    table(tmp_path, {"prompt": "Q", "image": "a.png"})
+    run = Run.of(RunConfig(train_model_mode="latest", env_id="custom", env_data=str(tmp_path)))
+    for model, count in [(tiny, 0), (tiny_vlm, 1)]:
+        [data] = run.on(model).mix.datasets.values()
+        assert len(data.train[0].details.get(IMAGES, ())) == count
+
+
+def test_a_plug_ins_own_images_are_only_details():
+    row = Row(prompt="Q", answer="1", details={"images": (images.PNG_URL + b64(PNG),)})
+    assert len(set(Source.store([row, Row(prompt="Q", answer="1")]).ranks)) == 1
+    assert (
+        Custom("instructed", "auto", Dataset([row])).problem_of(row).messages[-1]["content"] == "Q"
+    )
 
 
 def test_supervised_chats_take_the_column_too(tmp_path, tiny_vlm):

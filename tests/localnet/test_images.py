@@ -11,10 +11,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from grail.cli.settings import LocalnetSettings
 from grail.envs.base import Grade
+from grail.envs.data.rows import IMAGES
 from grail.envs.shapes import Shapes
 from grail.generate.engine import EngineError
 from grail.localnet.cheats import MINERS
+from grail.localnet.plan import RunFolder, plan_run
 from grail.miner.miner import Miner
 from grail.model.canary import Canary
 from grail.model.images import PNG_URL, as_pillow, picture_of, read_url
@@ -168,7 +171,21 @@ def test_a_model_and_a_revision_that_take_no_images_are_refused(tmp_path, tiny, 
     with pytest.raises(ConfigError, match="this model takes none here"):
         Net(tmp_path / "text", tiny, provers, env_id="shapes")
     with pytest.raises(ConfigError, match="takes images needs protocol revision 2"):
-        Net(tmp_path / "first", tiny_vlm, provers)
+        Net(tmp_path / "first", tiny_vlm, provers, revision=1)
+
+
+def test_a_vision_model_selects_revision_2_and_reads_the_column(tmp_path, tiny, tiny_vlm, provers):
+    noise(1).save(tmp_path / "a.png")
+    (file := tmp_path / "rows.csv").write_text("prompt,answer,image\nHow,1,a.png\nmany,2,a.png\n")
+    data = {"env_id": "custom", "env_data": str(file)}
+    net = Net(tmp_path, tiny_vlm, provers, **data)
+    assert net.miner("honest").prepare(30).task.policy.revision == 2
+    for model, revision in [(tiny, 1), (tiny_vlm, 2)]:
+        settings = LocalnetSettings(train_model_id=str(model), **data)
+        plan, mix = plan_run(RunFolder(tmp_path / "run"), settings, "", None, 1, [])
+        [rows] = mix.datasets.values()
+        assert plan.recipe.get("revision", 1) == revision
+        assert (IMAGES in rows.train[0].details) == (model == tiny_vlm)
 
 
 def test_an_offline_run_adapts_a_model_and_shows_the_picture(tmp_path, tiny_vlm):

@@ -1,11 +1,13 @@
 """Images in a table's cells, and their way from there into a problem's messages."""
 
+import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
-from grail.envs.data.columns import Fields, as_object
+from grail.envs.data.columns import Columns, Fields, as_object, plain_name
 from grail.envs.data.tables import structured
 from grail.model import images
 from grail.protocol.episode import Picture
@@ -14,6 +16,28 @@ MARK = "<image>"  # where a row's text has its next image
 
 _FILE_NAME = re.compile(r".{1,4096}\.(?:png|jpe?g|webp|gif|bmp|tiff?|svg)(?:\?.*)?", re.IGNORECASE)
 _BARE_BASE64 = ("iVBORw0KGg", "/9j/", "UklGR", "R0lGOD")  # as PNG, JPEG, WebP and GIF begin
+
+
+# Says whether the model takes images. That may need the hub, so only a table of them asks.
+Sight = Callable[[], bool]
+
+
+def blind() -> bool:
+    """The `Sight` of a text model, and of no model."""
+    return False
+
+
+@dataclass(frozen=True)
+class SightedColumns(Columns):
+    """Columns whose optional `image` goes unused unless the model takes images."""
+
+    sees: Sight = blind
+
+    def places(self, header: Sequence[str]) -> dict[str, tuple[int, list[str]]]:
+        has_images = set(map(plain_name, header)).intersection(self.optional.get("image", ()))
+        if has_images and not self.sees():
+            return self.renamed({"image": ""}).places(header)
+        return super().places(header)
 
 
 def read_images(fields: Fields, value: object) -> list[str]:
@@ -58,7 +82,8 @@ def count_marks(texts: Iterable[str]) -> int:
 def require_places(texts: Iterable[str], count: int) -> None:
     """Raise `ValueError` unless these texts have a mark for each of so many images."""
     if (marks := count_marks(texts)) != count:
-        raise ValueError(f"it has places for {marks} images, and {count} images")
+        hint = "" if count else " (a column is read for a vision model, or by --columns image=NAME)"
+        raise ValueError(f"it has places for {marks} images, and {count} images{hint}")
 
 
 def _picture(cell: object, folder: Path | None) -> Picture | None:
@@ -89,6 +114,8 @@ def _from_file(name: str, folder: Path | None) -> Picture:
         raise ValueError(f"its image {name!r:.100} is outside the data's folder (move it there)")
     file = folder / path
     try:
+        if not Path(os.path.realpath(file)).is_relative_to(os.path.realpath(folder)):
+            raise ValueError("a link leads out of the data's folder (copy the file there)")
         if not file.is_file():
             raise ValueError("it is no file")
         images.require_small(file.stat().st_size)

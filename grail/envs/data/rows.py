@@ -33,6 +33,8 @@ MAX_PUBLISHED_BYTES = 8 << 30
 # In base64 this still fits a delta's header, so an owner can change the data between windows.
 MAX_INLINE_BYTES = 40 << 20
 
+IMAGES = "grail:images"  # the key in a row's details. A plug-in may have its own "images"
+
 _HELD_OUT_ONE_IN = 10
 _LOW_RANKS = 2**63 // _HELD_OUT_ONE_IN
 _BUFFER_BYTES = 1 << 20
@@ -143,7 +145,8 @@ class Source:
                     )
                 file.write(line)
                 places.extend((start, len(line), zlib.crc32(line)))
-                ranks.append(_rank(" ".join((row.prompt, *_images_of(row)))))
+                # One question about different images is different prompts.
+                ranks.append(_rank(" ".join((row.prompt, *row.details.get(IMAGES, ())))))
             return len(ranks)
 
         try:
@@ -192,11 +195,6 @@ def is_held_out(prompt: str) -> bool:
 
 def _rank(prompt: str) -> int:
     return tagged_int("held-out", " ".join(prompt.split()))
-
-
-def _images_of(row: Row) -> Iterator[str]:
-    """One question about different images is different prompts."""
-    return (url for url in row.details.get("images", ()) if url.startswith("data:image/"))
 
 
 def _encode(row: Row) -> bytes:
