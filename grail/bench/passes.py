@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 from grail.bench.timing import Figures, measure
 from grail.generate.engine import Engine, SamplingParams
@@ -18,7 +18,7 @@ from grail.generate.torch_engine import TorchEngine
 from grail.miner.prover import prove
 from grail.model.device import DeviceConfig, gemm_rate
 from grail.model.files import CONFIG_FILE, read_json
-from grail.model.language_model import LanguageModel
+from grail.model.language_model import LanguageModel, empty_module
 from grail.network.wallet import Hotkey
 from grail.proof.v6 import ProofV6
 from grail.protocol.constants import MAINNET
@@ -73,7 +73,11 @@ class Workload:
     def stock_model(self) -> Any:
         """Load the model as plain `transformers` does, for the baseline."""
         model: Any = AutoModelForCausalLM.from_pretrained(
-            self.folder, dtype=self.device.torch_dtype
+            self.folder,
+            dtype=self.device.torch_dtype,
+            attn_implementation=None,  # the default, and not a kernel that the config names
+            experts_implementation=None,
+            trust_remote_code=False,
         )
         return model.to(self.device.torch_device)
 
@@ -96,8 +100,7 @@ class Workload:
 
     def flops(self) -> int:
         """Count a group's forward products with weights, given that its prompt is fed once."""
-        with torch.device("meta"):
-            model: Any = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(self.folder))
+        model = empty_module(read_json(self.folder / CONFIG_FILE))
         layers = sum(w.numel() for w in model.base_model.layers.parameters() if w.dim() > 1)
         sampled = self.group_size * self.completion_tokens
         fed = self.prompt_tokens + sampled - self.group_size

@@ -291,7 +291,9 @@ def replace_values(tensor: Tensor, values: Tensor) -> None:
 def _kind_of(config: Mapping[str, Any], attention: str) -> tuple[Any, str | dict[str, str]]:
     """Return the class that builds a model, and its attention. A vision tower keeps its own."""
     if takes_images(config):
-        return AutoModelForImageTextToText, {"text_config": attention, "vision_config": "sdpa"}
+        # Without "", the outer model would keep what its config names, such as a hub's kernel.
+        parts = {"": "eager", "text_config": attention, "vision_config": "sdpa"}
+        return AutoModelForImageTextToText, parts
     return AutoModelForCausalLM, attention
 
 

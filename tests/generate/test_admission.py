@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -97,3 +98,15 @@ def test_a_config_cannot_ask_for_code(tmp_path):
         "grail",
         "auto",
     )
+
+
+def test_a_vision_models_config_cannot_ask_for_a_kernel(tmp_path, monkeypatch, tiny_vlm):
+    def fetch(name, **_):
+        pytest.fail(f"{name} is asked of the hub")
+
+    monkeypatch.setattr("transformers.integrations.hub_kernels.get_kernel", fetch)
+    path = shutil.copytree(tiny_vlm, tmp_path / "model") / "config.json"
+    asked = {"attn_implementation": "kernels-community/vllm-flash-attn3"}
+    path.write_text(json.dumps(json.loads(path.read_text()) | asked))
+    assert admit(path.parent) < 1e-4
+    assert loaded(path.parent).module.config._attn_implementation == "eager"
