@@ -120,6 +120,8 @@ class EnginePlan:
         elif self.layout and self.layout.shared:
             problem = "NCCL cannot join two processes on one GPU: give the server its own"
         else:
+            if self.name == "sglang":  # which sets this for itself, and both ends must agree
+                os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
             return replace(self, is_collective=True)
         raise ConfigError(f"{problem}, or set GRAIL_TRAINER_WEIGHT_SYNC=file")
 

@@ -97,6 +97,9 @@ class LoRA:
         stored = StoredWeights(base, module)
         self._stored = {stored.stored_name(f"{name}.weight"): name for name in chosen}
         self._buffers = {stored.stored_name(name) for name, _ in module.named_buffers()}
+        # A tied head that the file holds all the same.
+        names = dict(module.named_parameters(remove_duplicate=False))
+        self._copies = names.keys() - dict(module.named_parameters()).keys()
         if renamed := [name for name in chosen if not stored.stored_name(f"{name}.weight")]:
             raise ConfigError(
                 f"{base} stores {renamed[0]} in another shape, so an adapter could not be "
@@ -161,6 +164,8 @@ class LoRA:
         """Return the base plus the adapter on the host: summed in fp32, and then in bf16."""
         tensors = {}
         for name, file in stored_tensors(self.base):
+            if name in self._copies:
+                continue
             weight, module = file.get_tensor(name), self._stored.get(name)
             if module:
                 a, b = (factors[tensor_name(module, factor)].to(device) for factor in "AB")

@@ -13,7 +13,7 @@ from typing import Literal
 from grail.checkpoint.feed import Checkpoint
 from grail.checkpoint.weights import Weights
 from grail.model.adapter import Adapter
-from grail.protocol.errors import ConfigError, MalformedError
+from grail.protocol.errors import ConfigError, MalformedError, SetUpError
 from grail.protocol.schema import Record, parse_json
 from grail.rl.config import TrainConfig
 from grail.runtime.checksums import checksums, damaged_files
@@ -86,6 +86,8 @@ def lora_start(
     if best:
         try:
             return _kept_start(config, best, state_dir)
+        except SetUpError:
+            raise
         except ConfigError as error:
             log.warning("%s: step %d is the base of a new adapter", error, best.manifest.step)
     base_hash = Weights.open(source).hash()
@@ -100,7 +102,11 @@ def _kept_start(config: TrainConfig, best: Checkpoint, state_dir: Path) -> LoRAS
     from grail.rl.lora import has_shape  # imports torch
 
     adapter, base_hash = KeptAdapters(state_dir).read(best.manifest.weights_hash)
-    base = adapter.resolve_base()
+    try:
+        base = adapter.resolve_base()
+    except ConfigError as error:  # it may come back, and a new base could not be undone
+        remedy = f"To go on without it, delete {state_dir / ADAPTERS_FOLDER}"
+        raise SetUpError(f"{error}. {remedy}") from None
     try:
         is_same = Weights.open(base).hash() == base_hash
     except MalformedError:

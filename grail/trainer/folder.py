@@ -39,7 +39,6 @@ def leave_model(
     if trainer.config.lora_rank:
         adapter = Adapter.find(origin)
         trainer.write_adapter(drafts / ADAPTER_FOLDER, adapter.base if adapter else origin)
-    for name in (MODEL_FOLDER, ADAPTER_FOLDER):
-        shutil.rmtree(folder / name, ignore_errors=True)
     for draft in list(drafts.iterdir()):
+        shutil.rmtree(folder / draft.name, ignore_errors=True)
         draft.rename(folder / draft.name)

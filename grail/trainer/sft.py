@@ -174,6 +174,8 @@ class SftLoop:
 
     def _finish(self, why: Stop) -> None:
         self._trainer.stop(why)
+        if lost := self._trainer.progress.steps - self._trainer.synced_step:
+            log.warning("the model lacks the last %d steps, which DiLoCo has not synced", lost)
         leave_model(self._trainer, self._folder, self._side_files, self._run.origin)
 
 

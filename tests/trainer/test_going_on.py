@@ -44,6 +44,22 @@ UNUSUAL = {
 }
 
 
+EPISODE = {
+    "episode_max_calls": 3,
+    "episode_max_tokens": 99,
+    "episode_max_observation": 50,
+    "episode_tool_seconds": 7,
+}
+
+
+def test_a_restarted_trainer_keeps_an_agents_bounds(tmp_path, tiny, caplog):
+    net = Net(tmp_path, tiny, None, env_id="boxes", **EPISODE)
+    net.settings = Settings(train_model_id=str(tiny))
+    net.new_trainer(episode_max_calls=4)
+    assert changes(caplog) == ["episode_max_calls from 3 to 4"]
+    assert [value for _, value in announced(net).manifest.policy.episode] == [4, 99, 50, 7]
+
+
 def changes(caplog):
     found = re.findall(r"the policy changes: (.*)", caplog.text)
     caplog.clear()
@@ -57,6 +73,7 @@ def announced(net):
 @pytest.mark.parametrize("mode", ["latest", None])
 def test_a_restarted_trainer_changes_only_what_is_set(mode, tmp_path, tiny, caplog):
     others = {"env_data", "env_columns", "revision", *MARKET}  # those are tested with the revision
+    others |= EPISODE.keys()
     assert PolicyConfig.model_fields.keys() - UNUSUAL.keys() <= others
     data = write_custom_data(tmp_path)
     net = Net(tmp_path, tiny, None, env_data=str(data), **UNUSUAL)

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 from grail.checkpoint.weights import Weights
@@ -14,13 +14,13 @@ from grail.envs.base import Grade
 from grail.envs.last_word import LastWord
 from grail.envs.open_ended import OpenEnded
 from grail.ops.checkpoints import rollback
-from grail.protocol.errors import ConfigError
+from grail.protocol.errors import ConfigError, SetUpError
 from grail.protocol.verdict import Outcome
 from grail.rl.limits import Limits
 from grail.telemetry.events import Events
 from tests.support.models import write_tiny_model
 from tests.support.net import Net
-from tests.support.training import offline
+from tests.support.training import learner, offline
 
 LORA = {"lora_rank": 2, "trainer_lr": 1e-2, "trainer_save_steps": 2}
 
@@ -138,3 +138,20 @@ def test_a_teacher_teaches_where_rewards_are_flat(tiny, tmp_path, provers, monke
     train(net, 30)
     [step] = Events(net.state("trainer")).read("trained")
     assert step["reward"] == 0 < step["teacher_kl"] and step["gradient_norm"] > 0
+
+
+def test_a_base_that_is_away_stops_a_restart_and_costs_no_adapter(tmp_path, tiny):
+    base = shutil.copytree(tiny, tmp_path / "base")
+    net = Net(tmp_path, base, None, lora_rank=2)
+    base.rename(tmp_path / "away")
+    with pytest.raises(SetUpError, match="To go on without it"):
+        net.new_trainer(train_model_mode="latest")
+
+
+def test_a_tied_head_that_the_base_stores_too_is_not_published(tmp_path):
+    base = write_tiny_model(tmp_path / "base", tie_word_embeddings=True)
+    tensors = load_file(base / "model.safetensors")
+    head = {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}
+    save_file(tensors | head, base / "model.safetensors", {"format": "pt"})
+    learner(base, lora_rank=2).save_weights(tmp_path / "merged")
+    assert load_file(tmp_path / "merged").keys() == tensors.keys()
