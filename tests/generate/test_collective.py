@@ -76,7 +76,7 @@ def test_a_server_that_restarts_or_fails_halfway_gets_a_new_group(kind, tiny, ot
 def test_real_sglang_draws_as_after_a_fresh_load(tiny, other, tmp_path):
     def drawn():
         results = sorted(generate(engine, requests(40, 7, 23)), key=lambda pair: pair[0].number)
-        return [call.completion.tolist() for _, group in results for call in group.calls]
+        return [tokens.tolist() for _, completions in results for tokens in completions]
 
     options = LaunchOptions(os.environ["GRAIL_TEST_SGLANG"], (), 1, 8, ("--dtype=float32",))
     api, process = SGLang(Endpoint("")), ServerProcess(options, tmp_path / "log")
