@@ -19,7 +19,7 @@ from grail.envs.mix import read_env, read_mix
 from grail.envs.openenv import OpenEnv
 from grail.envs.registry import kind_of
 from grail.envs.sandbox.pool import Sandbox
-from grail.protocol.errors import ConfigError, OutageError
+from grail.protocol.errors import ConfigError
 from grail.runtime.loop import run
 from grail.trainer.run import Run
 from tests.support.agents import Scripted, first_prompt, played, replayed
@@ -208,8 +208,8 @@ def test_an_openenv_episode_replays_unless_our_server_is_down(
     assert all(text in shown for text in ("Guess 1", "VALIDATION_ERROR", "EXECUTION_ERROR", "No."))
     assert server_url not in task.policy.model_dump_json()
     monkeypatch.setenv("GRAIL_OPENENV_URL", no_server)
-    with pytest.raises(OutageError, match="cannot be reached"):
-        replayed(task, episode)
+    ours = replayed(task, episode)
+    assert ours.had_outage and ours.mismatch is None and "cannot be reached" in str(ours.error)
 
 
 def test_episodes_wait_for_an_openenv_servers_one_session(server_url, monkeypatch):

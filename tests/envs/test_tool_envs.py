@@ -14,7 +14,7 @@ from grail.envs.registry import kind_of
 from grail.envs.sandbox import tools
 from grail.envs.sandbox.pool import Sandbox
 from grail.envs.tool_use import MAX_USES
-from grail.protocol.errors import ConfigError, OutageError, UnknownRevisionError
+from grail.protocol.errors import ConfigError, UnknownRevisionError
 from grail.trainer.run import Run
 from tests.support.agents import Scripted, first_prompt, played, replayed, write_chat_model
 from tests.support.envs import solution, write_lines
@@ -181,8 +181,8 @@ def test_a_sandbox_that_cannot_start_leaves_an_audit_undecided(model, sums, monk
     episode = played(task, Scripted(task, call("python", code="1"), "done"))
     monkeypatch.setattr(tools, "WORKERS", Sandbox(tools.WORKERS._profile))
     monkeypatch.setenv("PATH", "")
-    with pytest.raises(OutageError, match="bwrap"):
-        replayed(task, episode)
+    ours = replayed(task, episode)
+    assert ours.had_outage and ours.mismatch is None and "bwrap" in str(ours.error)
 
 
 def test_a_node_on_another_python_refuses_to_start(sums, monkeypatch):
