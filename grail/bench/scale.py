@@ -17,6 +17,7 @@ from grail.checkpoint.cache import CheckpointCache
 from grail.checkpoint.feed import CheckpointFeed
 from grail.model.attention import Attend
 from grail.model.device import DeviceConfig
+from grail.model.head import LogitTransform
 from grail.model.language_model import LanguageModel
 from grail.network.subnet import Subnet
 from grail.proof.v6 import make_sketch
@@ -44,6 +45,8 @@ _LAST_ID = 151_935  # of Qwen's vocabulary
 
 class _ConstantModel(LanguageModel):
     """Always predicts one word, so honest episodes need no engine."""
+
+    logit_transform = LogitTransform()
 
     def load(self, folder: Path) -> None:
         pass

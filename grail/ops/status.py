@@ -46,6 +46,7 @@ REMEDIES = {
     "copy": "Send your own work. Under proof v5 the earlier of two equal uploads counts",
     "signature": _UPGRADE,
     "prompt": _UPGRADE,
+    "replay": "Nothing, if it is rare: the environment failed on the validator. Tell its operator",
     "tokens": _UPGRADE,
     "format": _UPGRADE,
 }

@@ -173,8 +173,13 @@ def test_the_probe_needs_no_worker(second, tiny):
 
 
 def test_what_was_mined_on_a_damaged_cache_is_not_sealed(second, caplog):
-    miner = second.miner("miner")
-    zero_a_block(miner.feed.for_window(30).folder / "model.safetensors")
+    class Unlucky(Miner):
+        def prepare(self, window):
+            context = super().prepare(window)  # which would find damage that is there already
+            zero_a_block(context.checkpoint.folder / "model.safetensors")
+            return context
+
+    miner = second.miner("miner", Unlucky)
     miner.mine(30)
     assert miner.subnet.own_seal(SealKind.SUBMISSION) is None and "was damaged" in caplog.text
 
