@@ -108,6 +108,7 @@ def test_the_export_has_every_rollout_in_either_format(walked, tmp_path, monkeyp
     fewer = ["--windows", 1, "--groups", 2]
     in_process(monkeypatch, "export", "--local-dir", walked.run, *fewer, "-o", tmp_path / "out")
     for row, same in zip(pq.read_table(tmp_path / "out").to_pylist(), rows[-64:-32], strict=True):
+        assert [row.pop(name) for name in ("turns", "ending", "chat")] == [None] * 3  # an agent's
         assert row | {"parts": {p["name"]: p["value"] for p in row["parts"]}} == same
 
 
