@@ -217,6 +217,7 @@ def test_the_manuals_page_takes_an_agent_to_a_subnet(tmp_path):
         "PYTHONPATH": os.pathsep.join([os.environ["PYTHONPATH"], str(tmp_path)]),
         "GRAIL_TRAIN_MODEL_ID": str(write_calling_model(tmp_path / "model")),
         "GRAIL_GROUP_SIZE": "2",
+        "GRAIL_TRAINER_EVAL_PROBLEMS": "2",
     }
     for command in commands.splitlines():
         result = grail(*command.split()[1:], cwd=tmp_path, env=env, timeout=900)
