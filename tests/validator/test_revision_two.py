@@ -90,11 +90,15 @@ class TestAGroupThatWasNotSampled:
             net.ledger.advance,
         )
 
+        is_hanging = threading.Event()
+
         def hang(bucket, key, *span):
             if key.endswith(f"{slow.parent.name}/{slow.name}/part-0003.bin"):
+                is_hanging.set()
                 released.wait(60)
             data = read_range(bucket, key, *span)
             if key.endswith(f"{late.parent.name}/{late.name}/part-0003.bin"):
+                is_hanging.wait(60)  # or time could end before the other's first read
                 advance(91)
             return data
 
