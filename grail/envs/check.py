@@ -8,7 +8,7 @@ import sys
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile, zip_longest
+from itertools import zip_longest
 from pathlib import Path
 from subprocess import TimeoutExpired
 
@@ -17,6 +17,7 @@ from grail.envs.data.rows import Dataset, without_columns
 from grail.envs.faults import describe_fault
 from grail.envs.registry import is_built_in
 from grail.envs.trial import PROBLEMS, SLOTS, Record, Trial
+from grail.model.messages import common_start
 from grail.protocol.errors import ConfigError, GrailError
 from grail.protocol.policy import EnvSpec, EpisodeLimits
 from grail.runtime.process import Child, last_line, python_module
@@ -123,7 +124,7 @@ def _first_difference(first: Record, other: Record) -> str | None:
         pairs = zip_longest(texts, other.texts.get(name, texts), fillvalue="")
         for number, (one, two) in enumerate(pairs, start=1):
             if one != two:
-                at = len([*takewhile(bool, map(str.__eq__, one, two))])
+                at = common_start(one, two)
                 shown = (repr(t[max(0, at - _EXCERPT) : at + _EXCERPT] or None) for t in (one, two))
                 where = f"call {number} of {name}" if name.startswith("episode") else name
                 return f"{where}: {' against '.join(shown)}"

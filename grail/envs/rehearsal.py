@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from grail.envs.base import Environment, Problem
-from grail.envs.play import Sample, Stage, opening_of
+from grail.envs.play import Stage, opening_of
 from grail.envs.tags import marked
 from grail.model.chat import ChatTemplate, Reply
 from grail.model.messages import Chat, Message, called, in_openai_form, pieces_of
@@ -79,11 +79,9 @@ def rehearsal_stage(
     return Stage(env, problem, policy, limits, template, opening_of(env, problem, system_prompt))
 
 
-async def _no_tokens(call: Call) -> Tokens:
+async def no_model(call: Call) -> Tokens:
+    """Sample nothing of use, since a `StandIn` makes up its replies as it reads them."""
     return np.zeros(1, np.int32)
-
-
-NO_MODEL: Sample = _no_tokens  # since a `StandIn` makes up its replies as it reads them
 
 
 def _value(schema: object, words: Sequence[str], rng: random.Random) -> Any:

@@ -26,7 +26,7 @@ from grail.envs.faults import describe_fault, is_authors
 from grail.envs.grading import grade_outcome
 from grail.envs.play import PlayedEpisode, play_episode
 from grail.envs.registry import is_idle, kind_of
-from grail.envs.rehearsal import NO_MODEL, rehearsal_stage
+from grail.envs.rehearsal import no_model, rehearsal_stage
 from grail.protocol.episode import Call, Tokens
 from grail.protocol.errors import GrailError
 from grail.protocol.hashing import tagged_int
@@ -120,7 +120,7 @@ class _Runner:
             while seed != (max if "concurrency" in self._varied else min)(waiting):
                 await asyncio.sleep(_GATHER_SECONDS)
             waiting.remove(seed)
-            return await NO_MODEL(call)
+            return await no_model(call)
 
         self._seed_globals(number * SLOTS + slot)
         record, limits, started = self._record, self._trial.limits, time.monotonic()

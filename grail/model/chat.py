@@ -13,11 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from grail.model.batch import common_prefix
 from grail.model.messages import (
     Chat,
     Message,
     as_plain_turns,
     called,
+    common_start,
     in_openai_form,
     pictures_in,
     pieces_of,
@@ -118,8 +120,7 @@ class ChatTemplate:
             )
         )
         stops, last_token = self._tokenizer.stop_ids, int(reply.call.completion[-1])
-        pairs = zip(closed, opened, strict=False)
-        shared = len([*takewhile(lambda pair: pair[0] == pair[1], pairs)])
+        shared = common_prefix(np.array(closed, np.int32), np.array(opened, np.int32))
         end = next((n for n, token in enumerate(closed[: shared + 1]) if token in stops), None)
         if end is not None:  # a sampled stop of any kind stands for the template's
             return opened[end + (not reply.is_cut_off) :]
@@ -161,7 +162,7 @@ class ChatTemplate:
             self._render([_QUESTION, reply], tools, is_open=False)
             for reply in (plain, {"role": "assistant", "content": _STUB})
         )
-        start = len([*takewhile(bool, map(str.__eq__, closed, stubbed.partition(_STUB)[0]))])
+        start = common_start(closed, stubbed.partition(_STUB)[0])
         text = closed[len(opened) if closed.startswith(opened) and not end else start :]
         if end:  # written here, since many templates drop it
             if opened.rstrip().endswith(_THINKING_END):
@@ -245,7 +246,7 @@ class ChatTemplate:
             return None
         if "ProbeDescription" not in asked or _STUB not in answered:
             return None
-        written = closed[len([*takewhile(bool, map(str.__eq__, asked, closed))]) :]
+        written = closed[common_start(asked, closed) :]
         # What `asked` ends on may be the start of a tag that the call has too.
         texts = (written, closed[closed.rfind("<tool_call>") :])
         for parser in PARSERS:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, takewhile
 from typing import Any
 
 from pydantic import BaseModel
@@ -83,6 +83,11 @@ def with_system(messages: Sequence[Mapping[str, Any]], text: str) -> list[Mappin
     if messages and messages[0]["role"] == "system":
         text, messages = f"{text}\n\n{text_of(messages[0]['content'])}", messages[1:]
     return [{"role": "system", "content": text}, *messages]
+
+
+def common_start(first: str, second: str) -> int:
+    """Return how many characters two texts start with alike."""
+    return len([*takewhile(bool, map(str.__eq__, first, second))])
 
 
 def called(call_id: str, call: ToolCall) -> Message:

@@ -13,7 +13,7 @@ from grail.envs.data.tables import read_table
 from grail.envs.grading import grade_outcome
 from grail.envs.play import play_episode
 from grail.envs.registry import find_env
-from grail.envs.rehearsal import NO_MODEL, rehearsal_stage
+from grail.envs.rehearsal import no_model, rehearsal_stage
 from grail.envs.sandbox.pool import usable_cores
 from grail.envs.tags import marked
 from grail.generate.transcript import Turn, turns_of
@@ -57,7 +57,7 @@ def rehearse(
 ) -> tuple[list[Turn], str]:
     """Play an episode on made-up replies, and return its turns and how it ended."""
     stage = rehearsal_stage(env, problem, limits, system_prompt)
-    episode = run(play_episode(stage, seed, NO_MODEL))
+    episode = run(play_episode(stage, seed, no_model))
     grade = None if env.trainer_only else grade_outcome(env, env.id, problem, episode)
     return turns_of(episode, grade, stage.template), episode.ending
 
