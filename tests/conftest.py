@@ -1,3 +1,4 @@
+import logging
 import os
 import runpy
 import signal
@@ -52,6 +53,16 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def _own_state_home(tmp_path_factory):
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state-home"))
+
+
+@pytest.fixture(autouse=True)
+def _logging_as_found():
+    """A command that runs in this process configures the logger, which would blind `caplog`."""
+    logger = logging.getLogger("grail")
+    handlers, level, propagate = [*logger.handlers], logger.level, logger.propagate
+    yield
+    logger.handlers, logger.propagate = handlers, propagate
+    logger.setLevel(level)
 
 
 def downloaded(model):

@@ -1,7 +1,6 @@
 """`grail eval`, and what it and the trainers say when nothing earns a reward."""
 
 import json
-import logging
 from contextlib import closing
 
 import numpy as np
@@ -34,24 +33,18 @@ def rows(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def logged(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("grail"), "propagate", True)
-    return caplog
-
-
-@pytest.fixture
 def evaluate(tiny, rows, monkeypatch):
     usual = ["eval", "--model", tiny, "--env", "custom", "--data", rows, "--all-rows", "-k", 2]
     return lambda *flags: in_process(monkeypatch, *usual, "--max-tokens", 4, *flags)
 
 
-def test_rows_that_are_too_long_are_counted_and_no_reward_is_explained(evaluate, logged):
+def test_rows_that_are_too_long_are_counted_and_no_reward_is_explained(evaluate, caplog):
     result = evaluate("--json", "--show", 4)
     report = json.loads(result.stdout)
     assert (report["problems"], report["too_long"], report["mean_reward"]) == (3, 2, 0)
     assert result.stderr.count("\nreference   list\n") == 4
-    assert "2 held-out rows are too long for the 508 tokens" in logged.text
-    assert "6 of 6 completions have no answer in <SOLUTION>" in logged.text
+    assert "2 held-out rows are too long for the 508 tokens" in caplog.text
+    assert "6 of 6 completions have no answer in <SOLUTION>" in caplog.text
     assert "(2 rows too long)" in evaluate().stdout
 
 
@@ -84,7 +77,7 @@ def test_a_server_generates_only_if_a_flag_says_so(evaluate, tiny, tmp_path, mon
         ("plain", "list <stop0>", Grade(1, True), None),
     ],
 )
-def test_the_likely_cause(tiny, rows, logged, answer_format, text, grade, cause):
+def test_the_likely_cause(tiny, rows, caplog, answer_format, text, grade, cause):
     settings = LocalnetSettings(
         train_model_id=str(tiny), env_id="custom", env_data=str(rows), answer_format=answer_format
     )
@@ -93,25 +86,25 @@ def test_the_likely_cause(tiny, rows, logged, answer_format, text, grade, cause)
     ids = [task.tokenizer.encode(word)[0] if word[0] != "<" else 0 for word in text.split()]
     group = Group(0, (Episode((Call(prompt.tokens, np.array(ids, np.int32)),)),))
     warn_if_unrewarded([GradedGroup(task, prompt, group, [grade])], "here")
-    causes = [message for message in logged.messages if "likely cause" in message]
+    causes = [message for message in caplog.messages if "likely cause" in message]
     assert [cause in message for message in causes] == [True] * bool(cause)
 
 
-def test_an_offline_run_explains_it_at_once(tiny, tmp_path, monkeypatch, logged):
+def test_an_offline_run_explains_it_at_once(tiny, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(OpenEnded, "grade", lambda *_: Grade(0, False))
     monkeypatch.setattr("grail.trainer.offline._FLAT_ROUNDS", 2)
     with pytest.raises(ConfigError, match="no group had rewards that differ"):
         offline(tiny, tmp_path, Limits())
-    assert logged.text.count("every reward is 0") == logged.text.count("in round 1. A sample") == 1
+    assert caplog.text.count("every reward is 0") == caplog.text.count("in round 1. A sample") == 1
 
 
 def test_so_does_the_networks_trainer_and_its_export_has_no_rows(
-    tiny, rows, tmp_path, provers, monkeypatch, logged
+    tiny, rows, tmp_path, provers, monkeypatch, caplog
 ):
     net = Net(tmp_path, tiny, provers, env_id="custom", env_data=str(rows))
     net.miner("miner").mine(30)
     net.train(30)
-    assert "every reward is 0 in window 30" in logged.text and "<SOLUTION>" in logged.text
+    assert "every reward is 0 in window 30" in caplog.text and "<SOLUTION>" in caplog.text
 
     in_process(monkeypatch, "checkpoint", "export", "--local-dir", tmp_path, "-o", "out")
     assert not list(tmp_path.glob("out/data*"))

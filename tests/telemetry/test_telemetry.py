@@ -37,12 +37,9 @@ def test_a_failing_sink_only_warns(tmp_path, caplog):
 
 @pytest.fixture
 def logs(capsys):
-    logger = logging.getLogger("grail")
-    before = logger.handlers, logger.level, logger.propagate
     configure_logging("mine", logging.INFO)
     now_working_on(1620)
-    yield logger
-    logger.handlers, logger.level, logger.propagate = before
+    yield logging.getLogger("grail")
     choose_log_outputs(False, None)
 
 
