@@ -4,16 +4,13 @@ Each server has a group of its own, in which we are rank 0, so one that fails st
 """
 
 import asyncio
-import base64
 import ipaddress
 import os
 import socket
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import timedelta
 from functools import partial
-from typing import Any, Protocol
 from urllib.parse import urlsplit
 
 import torch
@@ -22,6 +19,7 @@ from torch import Tensor
 
 from grail.generate.endpoint import Endpoint, RefusedError
 from grail.generate.engine import EngineError
+from grail.generate.links import GROUP, Link, NcclLink, TorchLink
 from grail.generate.server_api import QUICK_SECONDS, UPDATE_SECONDS, VLLM, Api, SGLang
 from grail.model.batch import runs_within
 from grail.protocol.errors import OutageError
@@ -29,9 +27,6 @@ from grail.runtime.loop import in_thread
 from grail.runtime.threads import in_background
 
 BUCKET_BYTES = 256 << 20  # which a server, and our GPU, hold at once beside their weights
-_GROUP = "grail"
-_C10D: Any = torch.distributed  # whose backends are not all built, or typed
-_TIMEOUT = timedelta(seconds=UPDATE_SECONDS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,96 +41,6 @@ class HeldWeights:
         items = list(self.tensors.items())
         runs = runs_within([tensor.nbytes for _, tensor in items], BUCKET_BYTES)
         return [dict(items[run]) for run in runs]
-
-
-class Link(Protocol):
-    """Our end of a group. `join` and `broadcast` block until the server's workers do the same."""
-
-    address: dict[str, Any]  # by which they find it, in the fields of the server's request
-
-    def join(self) -> None: ...
-
-    def broadcast(self, tensors: Sequence[Tensor]) -> None: ...
-
-    def close(self) -> None: ...
-
-
-class TorchLink:
-    """A torch process group like the one that SGLang makes. It is no part of our own ranks'."""
-
-    def __init__(self, host: str, size: int, device: torch.device) -> None:
-        self._host, self._size, self._device = host, size, device
-        self._group: Any = None
-        # By itself, the store would listen on every interface.
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, 0), family=family)
-        port = listener.getsockname()[1]
-        self._store = _C10D.TCPStore(
-            host, port, size, True, _TIMEOUT, False, master_listen_fd=listener.detach()
-        )
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        self.address = {"master_address": host, "master_port": port, "backend": backend}
-
-    def join(self) -> None:
-        self._group = torch_group(self._store, self._host, 0, self._size, self._device)
-
-    def broadcast(self, tensors: Sequence[Tensor]) -> None:
-        staged = [tensor.to(self._device).contiguous() for tensor in tensors]
-        for work in [self._group.broadcast(tensor, 0) for tensor in staged]:
-            work.wait(_TIMEOUT)
-
-    def close(self) -> None:
-        if self._group is not None:
-            self._group.abort()
-
-
-def torch_group(store: Any, host: str, rank: int, size: int, device: torch.device) -> Any:
-    """Join a group under the keys that torch gives a named one, without registering it here."""
-    for prefix in (_GROUP, f"{_GROUP}/", f"{device.type}/"):
-        store = _C10D.PrefixStore(prefix, store)
-    if device.type == "cuda":
-        options = _C10D.ProcessGroupNCCL.Options()
-        options._timeout = _TIMEOUT
-        return _C10D.ProcessGroupNCCL(store, rank, size, options)
-    options = _C10D.ProcessGroupGloo._Options()
-    options._devices = [_C10D.ProcessGroupGloo.create_device(hostname=host)]
-    options._timeout = _TIMEOUT
-    return _C10D.ProcessGroupGloo(store, rank, size, options)
-
-
-class NcclLink:
-    """A bare NCCL communicator, which vLLM joins by its unique id."""
-
-    def __init__(self, size: int, device: torch.device) -> None:
-        if device.type != "cuda":
-            raise EngineError(
-                "vLLM takes weights only over NCCL, which needs the trainer on a GPU: set "
-                "GRAIL_TRAINER_WEIGHT_SYNC=file"
-            )
-        from torch.cuda import nccl
-
-        self._nccl, self._size, self._device = nccl, size, device
-        self._id, self._communicators = nccl.unique_id(), list[Any]()
-        # NCCL has no deadline of its own. A call that hangs here holds up none of our other work.
-        self._stream = torch.cuda.Stream(device)
-        self.address = {"nccl_unique_id_b64": base64.b64encode(self._id).decode()}
-
-    def join(self) -> None:
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            self._communicators = [self._nccl.init_rank(self._size, self._id, 0)]
-            warm_up = torch.zeros(1, device=self._device)  # vLLM's workers begin with this
-            self._nccl.all_reduce([warm_up], comms=self._communicators)
-            self._stream.synchronize()
-
-    def broadcast(self, tensors: Sequence[Tensor]) -> None:
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            for tensor in tensors:
-                staged = tensor.to(self._device).contiguous()
-                self._nccl.broadcast([staged], comms=self._communicators)
-            self._stream.synchronize()
-
-    def close(self) -> None:
-        self._communicators = []
 
 
 class _ServerInfo(BaseModel):
@@ -183,7 +88,7 @@ class Sender:
             in_background(lambda: held.pop().close())
 
     async def _to_sglang(self, api: SGLang, weights: HeldWeights, version: str) -> None:
-        call, named = partial(api.endpoint.call, seconds=UPDATE_SECONDS), {"group_name": _GROUP}
+        call, named = partial(api.endpoint.call, seconds=UPDATE_SECONDS), {"group_name": GROUP}
         async with api.paused("The server must run the same architecture, and reach this host"):
             # If this fails halfway, the old label must not vouch for what is left.
             await call("/update_weight_version", {"new_version": "loading"})
@@ -206,7 +111,7 @@ class Sender:
                 f"SGLang at {endpoint.url} has pipeline or data parallelism, and takes weights by "
                 "a collective only with tensor parallelism: start several servers instead"
             )
-        named = {"group_name": _GROUP}
+        named = {"group_name": GROUP}
         for leftover, body in (
             ("/end_weight_update", {}),
             ("/destroy_weights_update_group", named),

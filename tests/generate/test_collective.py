@@ -1,9 +1,11 @@
 """Weights that reach a server by broadcasts."""
 
+import base64
 import os
 from contextlib import closing
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from grail.generate import collective
@@ -11,10 +13,11 @@ from grail.generate.collective import HeldWeights
 from grail.generate.config import EngineConfig
 from grail.generate.endpoint import Endpoint
 from grail.generate.launch import EnginePlan
+from grail.generate.links import NcclLink
 from grail.generate.server import ServerProcess
 from grail.generate.server_api import LaunchOptions, SGLang
 from grail.generate.server_engine import ServerEngine
-from grail.protocol.errors import ConfigError, GrailError
+from grail.protocol.errors import ConfigError, GrailError, OutageError
 from tests.support.collective_server import CollectiveServer, GlooForNccl
 from tests.support.engine_server import attached
 from tests.support.generation import assert_seeded, generate, requests
@@ -90,6 +93,20 @@ def test_real_sglang_draws_as_after_a_fresh_load(tiny, other, tmp_path):
         with closing(ServerEngine([(SGLang(api.endpoint), None)], 8)) as engine:
             send(engine, tiny, other)
             assert drawn() == fresh
+
+
+@pytest.mark.gpu
+def test_the_link_to_vllm_drives_nccl(monkeypatch):
+    """Alone in its group, since NCCL refuses two ranks on one GPU."""
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    weight = torch.arange(6, dtype=torch.bfloat16, device="cuda")
+    with closing(NcclLink(1, weight.device)) as link:
+        assert len(base64.b64decode(link.address["nccl_unique_id_b64"])) == 128
+        with pytest.raises(OutageError, match="ncclBroadcast failed: invalid argument"):
+            link.broadcast([weight])
+        link.join()
+        link.broadcast([weight])
+    assert weight.tolist() == list(range(6))
 
 
 @pytest.mark.parametrize(("name", "problem"), [("torch", "no server"), ("vllm", "only over NCCL")])

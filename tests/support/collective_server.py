@@ -6,7 +6,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from grail.generate.collective import TorchLink, torch_group
+from grail.generate.links import TorchLink, torch_group
 from tests.support.engine_server import EngineServer
 from tests.support.records import vectors
 
