@@ -13,6 +13,7 @@ from typing import Literal
 from grail.checkpoint.feed import Checkpoint
 from grail.checkpoint.weights import Weights
 from grail.model.adapter import Adapter
+from grail.model.files import CONFIG_FILE, read_json
 from grail.protocol.errors import ConfigError, MalformedError, SetUpError
 from grail.protocol.schema import Record, parse_json
 from grail.rl.config import TrainConfig
@@ -70,6 +71,13 @@ class LoRAStart:
     base_name: str  # by which a restart, or `peft`, finds it
     base_hash: str
     adapter: Adapter | None
+
+    def has_base(self, folder: Path) -> bool:
+        """Return whether a folder holds the base's very config and weights."""
+        if folder == self.base:
+            return True
+        own, other = (read_json(each / CONFIG_FILE) for each in (self.base, folder))
+        return own == other and Weights.open(folder).hash() == self.base_hash
 
 
 def lora_start(

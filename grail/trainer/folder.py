@@ -12,16 +12,16 @@ from grail.telemetry.events import EVENTS_FILE
 from grail.trainer.experiment import ADAPTER_FOLDER, MODEL_FOLDER, POLICY_FOLDER, SNAPSHOTS_FOLDER
 
 
-def require_free(folder: Path) -> None:
+def require_free(folder: Path, has_adapter: bool) -> None:
     """Raise `ConfigError` if a run in this folder would replace what no run wrote."""
-    for name in (MODEL_FOLDER, ADAPTER_FOLDER, POLICY_FOLDER):
+    for name in (*_results(has_adapter), POLICY_FOLDER):
         if (folder / name).exists() and not (folder / EVENTS_FILE).exists():
             raise ConfigError(f"{folder} has a {name} that no run wrote: use another --dir")
 
 
-def require_outside(folder: Path, *models: Path | Adapter | None) -> None:
+def require_outside(folder: Path, has_adapter: bool, *models: Path | Adapter | None) -> None:
     """Raise `ConfigError` if a run in this folder would replace a model that it reads."""
-    written = [folder.resolve() / n for n in (MODEL_FOLDER, ADAPTER_FOLDER, SNAPSHOTS_FOLDER)]
+    written = [folder.resolve() / n for n in (*_results(has_adapter), SNAPSHOTS_FOLDER)]
     for model in filter(None, models):
         path = model.folder if isinstance(model, Adapter) else model
         if any(map(path.resolve().is_relative_to, written)):
@@ -42,3 +42,7 @@ def leave_model(
     for draft in list(drafts.iterdir()):
         shutil.rmtree(folder / draft.name, ignore_errors=True)
         draft.rename(folder / draft.name)
+
+
+def _results(has_adapter: bool) -> tuple[str, ...]:
+    return (MODEL_FOLDER, ADAPTER_FOLDER) if has_adapter else (MODEL_FOLDER,)

@@ -293,6 +293,8 @@ class TrainerNode:
         if trainer.config.lora_rank:
             self._lora = lora_start(trainer.config, self._run.origin, best, source, self._state_dir)
             source, adapter = self._lora.base, self._lora.adapter
+            if reference and self._lora.has_base(reference):  # such as two copies of a checkpoint
+                reference = source
         training = Training.of(trainer, self._policy, source, reference, samples, teacher)
         self._training = training.require(trainer.workers, self._training)
         admit_all(source, reference, teacher)

@@ -79,7 +79,7 @@ def run_offline(
         raise ConfigError(
             "offline nothing is published: export a checkpoint, and pass it as --model"
         )
-    require_free(folder)
+    require_free(folder, bool(config.lora_rank or run.adapter))
     started = int(os.environ.get("LOCAL_WORLD_SIZE", 0))  # by torchrun, on GPUs of its choice
     asked = fixed_ranks(config, folder)
     plan = EnginePlan.of(engine, device).beside(started or asked, may_move=not started)
@@ -164,7 +164,7 @@ class OfflineLoop:
         self._seed, self._folder = seed, folder
         source = resolve_base(str(run.origin))
         config = trainer.config = going_on_from(run.adapter, trainer.config)
-        require_outside(folder, source, run.adapter)
+        require_outside(folder, bool(config.lora_rank), source, run.adapter)
         saved, other = (
             trainer.saved(),
             f"{folder} holds a run with another model, objective or seed",

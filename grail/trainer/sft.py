@@ -104,7 +104,7 @@ def run_sft(
     """Start the ranks, and train in `folder` until the epochs end, or a limit or a signal."""
     config = _supervised(run, TrainConfig.of(config))
     config.check()
-    require_free(folder)
+    require_free(folder, bool(config.lora_rank))
     with (
         exclusive(folder),
         open_events() as events,
@@ -121,7 +121,7 @@ class SftLoop:
         """Plan the memory, and start or resume."""
         self._run, self._trainer, self._folder = run, trainer, folder
         source, adapter, run_id = resolve_base(run.origin), Adapter.find(run.origin), run.id
-        require_outside(folder, source, adapter)
+        require_outside(folder, bool(trainer.config.lora_rank), source, adapter)
         saved = trainer.saved()
         if saved and saved.run_id != run_id:
             raise ConfigError(

@@ -18,6 +18,7 @@ from grail.protocol.errors import ConfigError, SetUpError
 from grail.protocol.verdict import Outcome
 from grail.rl.limits import Limits
 from grail.telemetry.events import Events
+from grail.trainer.folder import require_free
 from tests.support.models import write_tiny_model
 from tests.support.net import Net
 from tests.support.training import learner, offline
@@ -71,6 +72,23 @@ def test_an_offline_run_resumes_and_its_adapter_starts_another(tiny, tmp_path):
     assert step["kl"] > 0.01  # to the base, and not to where it began
     with pytest.raises(ConfigError, match="replace its own model"):
         offline(whole / "adapter", whole, Limits(3))
+
+
+def test_a_folder_named_adapter_is_in_the_way_of_lora_alone(tiny, tmp_path):
+    own = shutil.copytree(tiny, tmp_path / "adapter")
+    with pytest.raises(ConfigError, match="adapter that no run wrote"):
+        require_free(tmp_path, has_adapter=True)
+    require_free(tmp_path, has_adapter=False)
+    offline(own, tmp_path, Limits(1))
+    assert Weights.open(own).hash() == Weights.open(tiny).hash() != model_hash(tmp_path)
+
+
+def test_a_run_from_a_checkpoint_has_its_base_for_a_reference(net):
+    train(net, 30)
+    node = net.new_trainer(
+        train_model_mode="window", train_checkpoint_window=30, trainer_kl_coef=0.1
+    )
+    assert node.trainer.learner._reference is node.trainer.learner.model
 
 
 def test_validators_accept_its_checkpoints_and_each_has_its_adapter(net, tmp_path, monkeypatch):
