@@ -4,14 +4,13 @@ import inspect
 import math
 import runpy
 import threading
-import traceback
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any, SupportsFloat
 
 from grail.envs.base import Grade, Problem
 from grail.envs.config import GraderConfig
+from grail.envs.faults import describe_fault
 from grail.envs.own_grader import OwnGrader
 from grail.envs.tags import read_reply
 from grail.model.messages import text_of
@@ -77,8 +76,7 @@ class Function(OwnGrader):
                 ) from None
         if error is None:
             return future.result()
-        where = f"{self._file}{_line_of(error, self._file)}"
-        raise ConfigError(f"the grader failed in {where}: {type(error).__name__}: {error!s:.300}")
+        raise ConfigError(f"the grader in {self._file} failed: {describe_fault(error)}")
 
 
 def _wanted_by(function: Callable[..., object], name: str) -> list[str]:
@@ -94,13 +92,6 @@ def _wanted_by(function: Callable[..., object], name: str) -> list[str]:
                 f"{name} takes {parameter.name!r}: name its arguments among {', '.join(_ARGUMENTS)}"
             )
     return wanted
-
-
-def _line_of(error: BaseException, file: Path) -> str:
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(file)]
-    if frames:
-        return f", line {frames[-1].lineno} (`{frames[-1].line}`)"
-    return f", line {error.lineno}" if isinstance(error, SyntaxError) else ""
 
 
 def _is_finite(value: object) -> bool:

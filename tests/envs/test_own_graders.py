@@ -53,10 +53,10 @@ def test_rows_need_no_answer(tmp_path):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("import json\ndef grade():\n  json.loads('x')", r"mine.py, line 3 .*JSONDecodeError"),
-        ("def grade():\n  raise SystemExit(0)", r"mine.py, line 2 .*SystemExit"),
-        ("\ndef grade(:", r"mine.py, line 2: SyntaxError"),
-        ("import no_such_module", r"mine.py, line 1 .*no_such_module"),
+        ("import json\ndef grade():\n  json.loads('x')", r"JSONDecodeError.*mine.py, line 3"),
+        ("def grade():\n  raise SystemExit(0)", r"SystemExit.*mine.py, line 2"),
+        ("\ndef grade(:", r"SyntaxError.*mine.py, line 2"),
+        ("import no_such_module", r"no_such_module.*mine.py, line 1"),
         ("def other(): pass", "has no `def grade`"),
         ("def grade(text): pass", "takes 'text': name its arguments among completion"),
         ("def grade(): pass", "returned None"),
