@@ -98,6 +98,13 @@ class PackedBatch:
         return replace(self, input_ids=np.pad(self.input_ids, (0, padding)), segments=segments)
 
 
+def packed_length(calls: Sequence[Call]) -> int:
+    """Count the tokens of these calls' row, with their last. A single call needs no packing."""
+    if len(calls) == 1:
+        return len(calls[0].prompt) + len(calls[0].completion)
+    return len(PackedBatch.pack(calls, feed_last=True))
+
+
 def distinct_pictures(images: Sequence[PlacedImage]) -> tuple[Picture, ...]:
     """Return each of these images' pictures once."""
     return tuple(dict.fromkeys(image.picture for image in images))

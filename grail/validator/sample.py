@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from grail.model.batch import PackedBatch
+from grail.model.batch import packed_length
 from grail.proof.base import Claim
 from grail.protocol.episode import Episode, Group
 from grail.protocol.errors import MalformedError, OutageError
@@ -117,7 +117,7 @@ class Sample:
             for index, claim in enumerate(claims):
                 shared = len(claim.calls[0].prompt) if index else 0  # with the group's other slots
                 self.claims.append(claim)
-                self.lengths.append(len(PackedBatch.pack(claim.calls, feed_last=True)) - shared)
+                self.lengths.append(packed_length(claim.calls) - shared)
 
     def conclude(self, verifier: Verifier, checked: Mapping[Claim, Checked]) -> SampleResult:
         """Grade the sample, and give each slot its verdict. The grader's clock starts here."""
@@ -136,8 +136,8 @@ class Sample:
         """Run the sampled episodes' tools here, where a slow one holds up no other miner."""
         context, groups = self.submission.context, []
         for number, data in self._groups.items():
-            if not isinstance(group := self._decode(number, data), Breach):
-                slots = context.revision.slots_at(group, self.points[number], context.policy)
+            slots, group = self._decode(number, data)
+            if isinstance(group, Group):
                 episodes = (e if s in slots else Episode(()) for s, e in enumerate(group.episodes))
                 groups.append((Group(number, tuple(episodes)), slots))
         self._replays = {group.number: (slots, None) for group, slots in groups}
@@ -158,26 +158,23 @@ class Sample:
             return Breach(check="format", detail=str(error), conclusive=True)
         return data
 
-    def _decode(self, number: int, data: bytes | Breach) -> Group | Breach:
+    def _decode(self, number: int, data: bytes | Breach) -> tuple[list[int], Group | Breach]:
+        """Return the slots that were drawn, and their group or what is wrong with it."""
+        points, context = self.points[number], self.submission.context
         if isinstance(data, Breach):
-            return data
+            return points, data
         try:
-            return self.submission.decode(number, data)
+            group = self.submission.decode(number, data)
         except MalformedError as error:
-            return Breach(check="format", detail=str(error), conclusive=True)
+            return points, Breach(check="format", detail=str(error), conclusive=True)
+        return context.revision.slots_at(group, points, context.policy), group
 
     def _examine(self, verifier: Verifier, number: int) -> _SampledGroup:
         assignment, context = self.submission.assignment, self.submission.context
-        data, group = self._groups.pop(number), None
-        if number in self._replays:
-            slots, group = self._replays.pop(number)
-        elif isinstance(decoded := self._decode(number, data), Breach):
-            return _SampledGroup(number, self.points[number], decoded)
-        else:
-            group = decoded
-            slots = context.revision.slots_at(group, self.points[number], context.policy)
-        if group is None:
-            return _SampledGroup(number, slots, None)
+        data = self._groups.pop(number)
+        slots, group = self._replays.pop(number, None) or self._decode(number, data)
+        if not isinstance(group, Group):
+            return _SampledGroup(number, slots, group)
         try:
             examined = verifier.examine(assignment, group, [*dict.fromkeys(slots)], self.challenge)
         except Exception:  # our task failed, in any way: that is nobody's fault
