@@ -7,7 +7,7 @@ from grail.model.canary import TEXT, Canary
 from grail.model.files import resolve_model
 from grail.model.language_model import StreamedModel
 from grail.model.tokenizer import Tokenizer
-from grail.ops.calibration import Numerics
+from grail.ops.scenarios import Numerics
 from grail.trainer.config import RunConfig
 from grail.trainer.run import Run
 from tests.support.models import CPU, SMOL

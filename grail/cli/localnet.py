@@ -86,7 +86,8 @@ def localnet(
 
     from grail.localnet.display import Display
     from grail.localnet.driver import Driver
-    from grail.localnet.plan import REPORT_FILE, SUMMARY_FILE, RunFolder, plan_run
+    from grail.localnet.plan import REPORT_FILE, SUMMARY_FILE, RunFolder
+    from grail.localnet.planning import plan_run
 
     shown = directory or Path("runs", f"seed-{seed or 0}")
     folder = RunFolder(expand_home(shown).absolute())

@@ -5,20 +5,16 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
-from functools import partial
-from itertools import count, cycle, islice
+from itertools import count, islice
 from pathlib import Path
 from statistics import fmean
-from typing import Literal
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from grail.envs.task import Task
 from grail.generate.admission import admit
 from grail.generate.config import EngineConfig
-from grail.generate.engine import Engine, SamplingParams
+from grail.generate.engine import SamplingParams
 from grail.generate.launch import EnginePlan
 from grail.generate.rollouts import GroupRequest, claim_rewards, generate_tokens
 from grail.generate.torch_engine import TorchEngine
@@ -26,10 +22,8 @@ from grail.memory.sizes import Shape
 from grail.miner.prover import prove, with_evidence
 from grail.model.device import DeviceConfig
 from grail.model.files import resolve_model
-from grail.model.language_model import LanguageModel
-from grail.model.quantization import is_layer_matrix, rounded, rounded_to_fp8
-from grail.model.varlen import AttentionParams, VarlenAttention
 from grail.network.wallet import Hotkey
+from grail.ops.scenarios import BF16, CHEATING, FP32, HONEST, Batch, Scenario
 from grail.proof import PROOFS, proof_for
 from grail.proof.base import logprob_error, raw_logprobs
 from grail.proof.draw import GROSS_MARGIN
@@ -47,111 +41,12 @@ from grail.trainer.config import RunConfig
 from grail.trainer.run import Run
 from grail.verifier import Verifier
 
-_SHORT_LENGTHS = (1, 2, 3, 8, 16, 32, 64, 128)
-_CHEAT_TOKENS = 64
 # A calibration sees thousands of tokens, and a validator billions: the tail needs room.
 _HEADROOM = {"margin": 2, "mean_margin": 4, "sketch_error": 2, "outlier_rate": 4}
 _BOUNDS = TOLERANCE_BOUNDS | {"outlier_rate": OUTLIER_RATE_BOUNDS}
 _UNSEEN_OUTLIERS = 3  # a rate that predicts more than this would hardly have given none
 _TAIL = 1e-3  # the share of a mixture's margins that are left to the outlier rate
-_BRIEF_TOKENS = 16  # the longest of the other rollouts, beside those that are made long
 _AUDITS = 200  # of each size, for the credit that a scenario loses
-_QUANTISERS: dict[str, Callable[[Tensor], Tensor]] = {
-    "int8": partial(rounded, bits=8),
-    "fp8": rounded_to_fp8,
-    "int4": partial(rounded, bits=4),
-}
-
-
-@dataclass(frozen=True)
-class Numerics:
-    """A way to compute a model, such as other people's software or a shortcut has."""
-
-    dtype: Literal["bfloat16", "float32"] = "bfloat16"
-    eager: bool = False  # attention
-    weights: str | None = None  # their quantiser
-
-    def __str__(self) -> str:
-        if self.weights:
-            return self.weights
-        precision = "bf16" if self.dtype == "bfloat16" else "fp32"
-        return f"{precision} {'eager' if self.eager else 'sdpa'}"
-
-    def load(self, folder: Path, device: DeviceConfig) -> LanguageModel:
-        """Load a model that computes in this way."""
-        config = device.model_copy(update={"dtype": self.dtype})
-        model = LanguageModel(config, may_upcast=not self.weights)
-        if self.eager:
-            model.attention = _EagerAttention(model.device, model.dtype)
-        model.load(folder)
-        for name, weight in model.module.named_parameters():
-            if self.weights and is_layer_matrix(name, weight):
-                weight.data = _QUANTISERS[self.weights](weight.data)
-        return model
-
-
-@dataclass(frozen=True)
-class Batch:
-    """Groups that are generated together, under one limit of tokens."""
-
-    groups: int
-    size: int
-    max_tokens: int
-    stops: bool = True  # otherwise every rollout runs to the limit
-
-
-@dataclass(frozen=True)
-class Scenario:
-    """How a miner and its verifier compute, and how the miner cheats, if it does."""
-
-    miner: Numerics
-    verifier: Numerics
-    batch_groups: int
-    cheat: str | None = None
-    temperature_scale: float = 1
-    swaps_seeds: bool = False
-    server: Engine | None = None  # generates in the miner's place
-    long_rollouts: int | None = None
-
-    def __str__(self) -> str:
-        return self.cheat or f"{self.server.noise if self.server else self.miner} / {self.verifier}"
-
-    def batches(self, groups: int, size: int, max_tokens: int) -> list[Batch]:
-        """Plan one group at the longest limit, one at a quarter of it, and the rest short.
-
-        If rollouts are made long, those take the place of the two, and the rest are brief.
-        """
-        if self.cheat:
-            return [Batch(min(groups, self.batch_groups), size, min(_CHEAT_TOKENS, max_tokens))]
-        is_brief = self.long_rollouts is not None
-        longest = min(_BRIEF_TOKENS, max_tokens) if is_brief else max_tokens
-        short = [length for length in reversed(_SHORT_LENGTHS) if length <= longest]
-        long = [] if is_brief else [max_tokens, max(1, max_tokens // 4)]
-        limits = Counter([*long, *islice(cycle(short), groups)][:groups])
-        whole, rest = divmod(self.long_rollouts or 0, size)
-        made_long = (
-            Batch(n, each, max_tokens, stops=False) for n, each in ((whole, size), (1, rest))
-        )
-        return [
-            *(batch for batch in made_long if batch.groups and batch.size),
-            *(Batch(number, size, limit) for limit, number in limits.items()),
-        ]
-
-
-_BF16, _FP32 = Numerics(), Numerics("float32")
-_HONEST = (
-    Scenario(_BF16, _BF16, 4),
-    Scenario(_BF16, _FP32, 3),
-    Scenario(_FP32, _BF16, 2),
-    Scenario(Numerics(eager=True), _BF16, 1),
-    Scenario(Numerics(eager=True), Numerics("float32", eager=True), 4),
-    Scenario(_BF16, Numerics(eager=True), 2),
-)
-_CHEATING = (
-    *(Scenario(Numerics(weights=name), _BF16, 4, name) for name in _QUANTISERS),
-    Scenario(_BF16, _BF16, 4, "0.7 of the temperature", temperature_scale=0.7),
-    Scenario(_BF16, _BF16, 4, "another seed", swaps_seeds=True),
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -297,14 +192,14 @@ def calibrate(
     admit(folder)
     with closing(plan.open(log_folder)) as opened:
         server = None if isinstance(opened, TorchEngine) else opened
-        served = [Scenario(_BF16, verifier, 0, server=server) for verifier in (_BF16, _FP32)]
-        honest = list(served if server else _HONEST)
+        served = [Scenario(BF16, verifier, 0, server=server) for verifier in (BF16, FP32)]
+        honest = list(served if server else HONEST)
         if long_rollouts is not None:
             share = math.ceil(long_rollouts / len(honest[::2]))
             honest = [replace(s, long_rollouts=0 if n % 2 else share) for n, s in enumerate(honest)]
         size = revision_for(MAINNET.preset, config.revision).constants_for(task.policy).group_size
         groups = math.ceil(rollouts / size / len(honest))
-        for scenario in progress([*honest, *(_CHEATING if cheats else ())]):
+        for scenario in progress([*honest, *(CHEATING if cheats else ())]):
             batches = scenario.batches(groups, size, task.policy.sampling.max_tokens)
             measured = dict(_measure(scenario, task, folder, bf16, batches, seed))
             results.append(_summarize(scenario, measured, task.policy))
@@ -463,24 +358,3 @@ def _failures(verdicts: Sequence[Verdict], policy: Policy) -> list[bool]:
             earlier = sum(map(Tally.of, recent), Tally())
             failures.append(revision.find_failure(audit, earlier, policy, honest_rate) is not None)
     return failures
-
-
-class _EagerAttention(VarlenAttention):
-    """`transformers`' eager steps, which round the scores to the model's precision."""
-
-    def causal_one(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], 1) for t in (key, value))
-        scores = query @ key.mT * scale
-        rows, columns = scores.shape[2:]
-        visible = scores.new_ones((rows, columns), dtype=torch.bool).tril_(columns - rows)
-        scores.masked_fill_(~visible, -torch.inf)
-        return scores.softmax(dim=3, dtype=torch.float32).to(self.dtype) @ value
-
-    def unmasked_batch(
-        self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
-    ) -> tuple[Tensor, Tensor]:
-        scores = self.scores(query, key, params)
-        return scores.softmax(dim=3).to(self.dtype) @ value, scores.logsumexp(dim=3)
-
-    def scores(self, query: Tensor, key: Tensor, params: AttentionParams) -> Tensor:
-        return params.scores(query, key).float()

@@ -12,7 +12,8 @@ from grail.cli.settings import LocalnetSettings, Settings, load_settings
 from grail.envs.base import Environment, Grade, Problem
 from grail.envs.tags import chat, read_reply, styled
 from grail.envs.task import Task
-from grail.localnet.plan import RunFolder, plan_run
+from grail.localnet.plan import RunFolder
+from grail.localnet.planning import plan_run
 from grail.model.tokenizer import Tokenizer
 from grail.protocol.errors import ConfigError, MalformedError
 from grail.trainer.run import Run

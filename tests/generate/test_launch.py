@@ -12,7 +12,7 @@ from grail.generate.launch import EnginePlan
 from grail.generate.layout import Footprint, Layout, cached_values
 from grail.generate.server import ServerProcess
 from grail.model.device import DeviceConfig
-from grail.ops.calibration import Numerics
+from grail.ops.scenarios import Numerics
 from grail.protocol.errors import ConfigError
 from tests.support.families import write_family
 

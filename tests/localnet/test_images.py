@@ -17,7 +17,8 @@ from grail.envs.data.rows import IMAGES
 from grail.envs.shapes import Shapes
 from grail.generate.engine import EngineError
 from grail.localnet.cheats import MINERS
-from grail.localnet.plan import RunFolder, plan_run
+from grail.localnet.plan import RunFolder
+from grail.localnet.planning import plan_run
 from grail.miner.miner import Miner
 from grail.model.canary import Canary
 from grail.model.images import PNG_URL, as_pillow, picture_of, read_url

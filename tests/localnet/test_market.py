@@ -10,7 +10,8 @@ import pytest
 from grail.cli.settings import LocalnetSettings
 from grail.localnet import driver
 from grail.localnet.observer import Observer
-from grail.localnet.plan import RunFolder, plan_run
+from grail.localnet.plan import RunFolder
+from grail.localnet.planning import plan_run
 from grail.localnet.results import write_summary
 from grail.protocol.errors import ConfigError
 from grail.trainer.grades import grades_key, read_grades

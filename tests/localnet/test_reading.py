@@ -10,7 +10,8 @@ import pytest
 from grail.cli.settings import LocalnetSettings
 from grail.envs.mix import read_mix
 from grail.localnet.observer import Observer
-from grail.localnet.plan import WALLET, Plan, RunFolder, plan_run
+from grail.localnet.plan import WALLET, Plan, RunFolder
+from grail.localnet.planning import plan_run
 from grail.localnet.results import write_summary
 from grail.network.local.store import FolderBucket
 from grail.network.wallet import write_hotkey

@@ -10,7 +10,7 @@ from grail.generate.torch_engine import TorchEngine
 from grail.model import varlen
 from grail.model.scoring import score_calls
 from grail.model.varlen import AttentionParams, FlashAttention, Spans, attention_for
-from grail.ops.calibration import Numerics
+from grail.ops.scenarios import Numerics
 from grail.protocol.episode import Call
 from grail.protocol.policy import DEFAULT_TOLERANCES
 from tests.support.models import CPU, CPU_BF16, DEVICES, loaded, random_tokens, write_loud_model

@@ -11,7 +11,7 @@ from grail.generate.torch_engine import TorchEngine
 from grail.model.quantization import rounded_to_fp8
 from grail.model.scoring import score_calls
 from grail.ops import calibration
-from grail.ops.calibration import Numerics
+from grail.ops.scenarios import Numerics
 from grail.protocol.episode import Call
 from grail.protocol.policy import Tolerances
 from grail.trainer.config import RunConfig
