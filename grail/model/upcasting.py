@@ -40,6 +40,10 @@ def upcast(module: Any, dtype: torch.dtype) -> None:
             part.forward = partial(_linear_layer, part)  # type: ignore[method-assign]
         elif isinstance(part, torch.nn.Embedding):
             part.register_forward_hook(lambda part, tokens, embedded: embedded.to(dtype))
+        else:  # only vectors. `LayerNorm` refuses two precisions, and others would round to bf16
+            for tensor in (*part.parameters(recurse=False), *part.buffers(recurse=False)):
+                if tensor.dtype == torch.bfloat16:
+                    tensor.data = tensor.data.to(dtype)
 
 
 def product(inputs: Tensor, weight: Tensor) -> Tensor:
