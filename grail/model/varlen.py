@@ -25,7 +25,7 @@ from grail.model.device import emulates_bfloat16, to_device
 
 _KEY_BLOCK = 512  # a CPU's causal kernel skips hidden keys in blocks of this many
 QUERY_BLOCK = 256  # queries whose scores exist at once, where no kernel serves
-_WIDEST_HEAD = 256  # of FlashAttention 2
+_WIDEST_HEAD, _HEAD_MULTIPLE = 256, 8  # of FlashAttention 2
 
 log = logging.getLogger(__name__)
 
@@ -260,7 +260,8 @@ def _has_effect(window: int | None, spans: Spans) -> bool:
 
 
 def _is_beyond_flash(query: Tensor, params: AttentionParams) -> bool:
-    return bool(params.softcap) or query.shape[2] > _WIDEST_HEAD
+    size = query.shape[2]
+    return bool(params.softcap or size > _WIDEST_HEAD or size % _HEAD_MULTIPLE)
 
 
 def _grouping() -> dict[str, Any]:

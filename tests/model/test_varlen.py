@@ -45,6 +45,7 @@ def formula(query, key, value, shapes, scale, is_causal, window=None, softcap=No
 def by_offsets(query, key, value, by_query, by_key, max_q, max_k, scale, **options):
     """Reads `varlen_attn`'s arguments as its kernel does, for a machine that cannot run that."""
     assert by_query.dtype == by_key.dtype == torch.int32
+    assert query.shape[2] <= 256 and query.shape[2] % 8 == 0
     shapes = torch.stack((by_query.diff(), by_key[:-1], by_key.diff()), 1).tolist()
     assert all(rows <= max_q and (keys <= max_k or not rows) for rows, _, keys in shapes)
     window = options.get("window_size", (-1, 0))[0] + 1
@@ -63,11 +64,11 @@ def set_up(request, monkeypatch):
     return attention_for(torch.device(device), getattr(torch, dtype)), getattr(torch, dtype)
 
 
-def inputs(shapes, heads, device, dtype):
+def inputs(shapes, heads, device, dtype, width=64):
     torch.manual_seed(0)
     queries, starts, keys = np.array(shapes).T
     sizes = [(queries.sum(), heads), *[(starts[-1] + keys[-1], 2)] * 2]
-    tensors = [torch.randn(*size, 64).to(device, dtype).requires_grad_() for size in sizes]
+    tensors = [torch.randn(*size, width).to(device, dtype).requires_grad_() for size in sizes]
     return tensors, Spans(queries, starts, keys, device)
 
 
@@ -114,6 +115,16 @@ def test_windows_caps_and_sinks_and_their_gradients(set_up, asked):
     assert_near(ours, expected, dtype)
     with torch.no_grad():
         assert_near([attention.attend(*tensors, spans, params)], expected[:1], dtype)
+
+
+@pytest.mark.parametrize("width", [100, 264])
+@torch.no_grad()
+def test_heads_that_the_kernel_refuses(set_up, width):
+    attention, shapes, params = set_up[0], [(9, 0, 9), (3, 9, 7)], AttentionParams(0.2)
+    tensors, spans = inputs(shapes, 2, attention.device, attention.dtype, width)
+    ours = attention.attend(*tensors, spans, params), *attention.unmasked(*tensors, spans, params)
+    expected = formula(*tensors, shapes, 0.2, True)[0], *formula(*tensors, shapes, 0.2, False)
+    assert_near(ours, expected, attention.dtype)
 
 
 @pytest.mark.parametrize("seed", range(5))
