@@ -155,7 +155,7 @@ class LanguageModel:
             attend=attend,
         )
         hidden_states: Tensor = output.last_hidden_state.squeeze(0)
-        return hidden_states
+        return hidden_states.to(self.dtype)  # Mamba-2 leaves it to its head to round them
 
     def logprobs_and_entropy(
         self, hidden_states: Tensor, targets: Tensor, temperatures: Tensor
@@ -223,8 +223,8 @@ class StreamedModel(LanguageModel):
                 replace_values(tensor, stored.read(name).to(tensor.dtype))
 
         def forget(tensors: Mapping[str, Tensor], *_: Any) -> None:
-            for tensor in tensors.values():
-                tensor.data = tensor.new_empty(0)
+            for tensor in tensors.values():  # a fused tensor is split by the shapes of its parts
+                tensor.data = tensor.new_empty(()).expand(tensor.shape)
 
         for layer in decoder_layers(self.module):
             ids = {id(tensor) for tensor in layer.state_dict(keep_vars=True).values()}

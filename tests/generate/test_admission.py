@@ -8,6 +8,7 @@ from transformers.models.mistral.modeling_mistral import MistralAttention, Mistr
 
 from grail.generate import admission
 from grail.generate.admission import admit
+from grail.model.stored import stored_tensors
 from grail.protocol.errors import ConfigError
 from tests.support.families import FAMILIES, write_family
 from tests.support.models import loaded, write_tiny_model
@@ -20,6 +21,12 @@ def test_a_family_is_admitted_whether_or_not_we_have_met_it(tmp_path, family):
     else:
         write_tiny_model(tmp_path, family, pad_token_id=None)
     assert admit(tmp_path) < 1e-4
+
+
+def test_a_family_whose_files_fuse_its_projections_is_admitted(tmp_path):
+    folder = write_tiny_model(tmp_path, "sarvam_moe", pad_token_id=None, first_k_dense_replace=2)
+    assert any("query_key_value" in name for name, _ in stored_tensors(folder))
+    assert admit(folder) < 1e-4
 
 
 def scale_logits(forward, self, **given):

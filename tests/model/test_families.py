@@ -96,6 +96,17 @@ def test_the_engine_draws_what_the_verifier_replays(folder, device):
     assert max(s.margins.max() for s in score_calls(model, calls, settings, "sglang")) < 1e-4
 
 
+def test_a_residual_stream_in_fp32_trains_with_a_bf16_head(tmp_path):
+    folder, calls = write_family(tmp_path, "mamba2"), tree(seed=1, size=4)
+    stock, model = reference_model(folder), LanguageModel(CPU_BF16, may_upcast=False)
+    stock_logprobs(stock, calls).mean().backward()
+    model.load(folder)
+    model.module.requires_grad_(True)
+    score_batch(model, PackedBatch.pack(calls), [1] * len(calls)).logprobs.mean().backward()
+    right = stock.lm_head.weight.grad
+    assert (model.head.grad - right).norm() < 0.1 * right.norm()
+
+
 def test_new_weights_are_swapped_in_streamed_and_stored_as_they_were(folder, tmp_path):
     tensors = load_file(folder / "model.safetensors")
     changed = {name: tensor.roll(1, 0) for name, tensor in tensors.items()}
