@@ -66,10 +66,9 @@ def demo(folder: Path, steps: int = 12, **settings: object) -> dict:
 
 
 def lora(root: Path) -> tuple[dict, bool]:
-    as_on_gpus = {"TRAINER_ACTIVATION_CHECKPOINTING": True}
-    full, adapted = demo(root / "full", **as_on_gpus), demo(root / "lora", **as_on_gpus | LORA)
+    full, adapted = demo(root / "full"), demo(root / "lora", **LORA)
     has_learned = adapted["rewards"][-1] > adapted["rewards"][0] + 0.2
-    is_small = adapted["peak_gb"]["pss"] < full["peak_gb"]["pss"] / 2
+    is_small = all(peak < full["peak_gb"][kind] / 2 for kind, peak in adapted["peak_gb"].items())
     return {"full": full, "lora": adapted}, has_learned and is_small
 
 

@@ -158,9 +158,9 @@ class Rehearsal:
         return learner
 
     def _offline(self, config: TrainConfig) -> Learner:
-        sampler, engine = self._loaded(), self._loaded()
+        engine = self._loaded()
         learner = self._learn(config, self.generated)
-        self._score("validator", self.generated, sampler)
+        self._score("validator", self.generated, engine)
         self._generate(engine)
         return learner
 

@@ -44,7 +44,7 @@ class TorchEngine:
 
     def __init__(self, model: LanguageModel, batch_groups: int, noise: Noise = "sglang") -> None:
         self.noise = noise
-        self._model = model
+        self.model = model
         self._batch_groups = batch_groups
         self._cache = KVCache(model.attention)
         self._arriving: dict[tuple[bytes, SamplingParams], _Group] = {}
@@ -55,7 +55,7 @@ class TorchEngine:
         self._stepping: asyncio.Task[None] | None = None
 
     def load(self, folder: Path, context_length: int | None = None) -> None:
-        self._model.load(folder)
+        self.model.load(folder)
 
     async def generate(self, prompt: Tokens, seed: int, params: SamplingParams) -> Tokens:
         if (key := (prompt.tobytes(), params)) not in self._arriving:
@@ -138,13 +138,13 @@ class TorchEngine:
             related.setdefault(group.params.affinity or group, []).append(group)
         for groups in related.values():
             # A pass leaves a recurrent state only for its last sequence.
-            is_alone = len(groups) == 1 or [*recurrent_layers(self._model.module)]
-            budget = 0 if is_alone else pass_tokens(self._model.device)
+            is_alone = len(groups) == 1 or [*recurrent_layers(self.model.module)]
+            budget = 0 if is_alone else pass_tokens(self.model.device)
             yield from (groups[run] for run in runs_within([len(g.prompt) for g in groups], budget))
 
     def _prefill(self, groups: Sequence["_Group"]) -> None:
         """Compute these prompts as one prefix tree, and give each its keys and values."""
-        model, prefixes = self._model, [Prefix() for _ in groups]
+        model, prefixes = self.model, [Prefix() for _ in groups]
         batch = PackedBatch.pack(
             [Call(g.prompt, g.prompt[:1], images=g.params.images) for g in groups]
         )
@@ -174,7 +174,7 @@ class TorchEngine:
         seen = [group.seen for group in batch if group.seen is not None]
         drawn = []
         for rows in row_chunks(hidden):
-            output = head_output(self._model.head, hidden[rows], self._model.logit_transform)
+            output = head_output(self.model.head, hidden[rows], self.model.logit_transform)
             if seen:
                 own = torch.cat(seen)[rows]
                 drawn.append(_draw_truncated(output.logits, own, draws[rows], sampling))
@@ -189,7 +189,7 @@ class TorchEngine:
         """Run one forward pass on every row's last token."""
         tokens = self._tensor(np.concatenate([group.last_tokens for group in batch]))
         attend = self._cache.step([group.cached for group in batch])
-        hidden = self._model.hidden_states(tokens, self._positions(batch), attend)
+        hidden = self.model.hidden_states(tokens, self._positions(batch), attend)
         for group, own in zip(batch, hidden.split([group.rows for group in batch]), strict=True):
             group.hidden_states = own
 
@@ -197,7 +197,7 @@ class TorchEngine:
         return self._tensor(np.repeat([g.position for g in batch], [g.rows for g in batch]))
 
     def _tensor(self, values: np.ndarray) -> Tensor:
-        return to_device(values.astype(np.int64), self._model.device)
+        return to_device(values.astype(np.int64), self.model.device)
 
 
 class _Group:

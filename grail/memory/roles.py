@@ -71,7 +71,7 @@ class Training:
     reference: Shape | None = None
     evaluated_samples: int = 0  # of one problem
     is_offline: bool = False
-    rescores: bool = True  # offline, whether a copy of the weights scores what was drawn
+    rescores: bool = True  # offline, whether what was drawn is scored
     engine_groups: int = 0  # offline, those of an embedded engine on this device
     teacher: Shape | None = None
     overlaps: bool = False  # offline, whether that engine runs during the steps
@@ -129,7 +129,9 @@ class Training:
             shape, device, work, self.config, self.ranks, self.reference, self.teacher
         )
         learner = replace(learner, processes=-(-self.ranks // self.hosts))
-        sampler = weights(shape, device, "verifier's weights") | scoring(shape, device, work)
+        sampler = scoring(shape, device, work)
+        if self.overlaps or not self.engine_groups:  # or else the idle engine's weights score
+            sampler = weights(shape, device, "verifier's weights") | sampler
         cached = cached or work
         evaluated = replace(cached, episodes=self.evaluated_samples)
         if not self.is_offline:  # a thread verifies or evaluates during the steps

@@ -188,7 +188,8 @@ class OfflineLoop:
         teacher = resolve_teacher(config, source, policy.context_length)
         samples = run.config.evaluated_samples
         training = Training.of(trainer, policy, source, used, samples, teacher)
-        training = training.offline(engine_groups, self._scores_rounds, run.config.trainer_overlap)
+        overlaps = run.config.trainer_overlap
+        training = training.offline(engine_groups, self._scores_rounds, overlaps)
         training.require(trainer.workers)
         admit_all(source, used, teacher)
         trainer.start(run_id, source, used, teacher=teacher, adapter=run.adapter)
@@ -200,7 +201,7 @@ class OfflineLoop:
         self._ahead: RoundAhead | None = None
         self._is_finished = False  # rather than stopped by a clock or a signal
         shutil.rmtree(self._snapshots, ignore_errors=True)
-        self._sampler = Sampler(trainer, engine, self._snapshots, self._side_files)
+        self._sampler = Sampler(trainer, engine, self._snapshots, self._side_files, overlaps)
         if run.config.trainer_weight_sync == "collective" and isinstance(engine, ServerEngine):
             self._sampler = CollectiveSampler(
                 trainer, engine, self._snapshots, self._side_files, source

@@ -11,6 +11,7 @@ from grail.generate.collective import HeldWeights
 from grail.generate.engine import Engine
 from grail.generate.graded import GradedGroup
 from grail.generate.server_engine import ServerEngine
+from grail.generate.torch_engine import TorchEngine
 from grail.model.files import weight_files
 from grail.model.language_model import LanguageModel
 from grail.rl.trainer import Trainer
@@ -24,11 +25,19 @@ class Sampler:
     """Hands the learner's weights to an engine, as files in `folder`."""
 
     def __init__(
-        self, trainer: Trainer, engine: Engine, folder: Path, side_files: Mapping[str, bytes]
+        self,
+        trainer: Trainer,
+        engine: Engine,
+        folder: Path,
+        side_files: Mapping[str, bytes],
+        overlaps: bool = False,
     ) -> None:
+        """Unless it `overlaps`, an embedded engine on our device lends its model for scoring."""
         self._trainer, self._engine = trainer, engine
         self._folder, self._side_files = folder, side_files
         self._scorer = LanguageModel(trainer.device)
+        if isinstance(engine, TorchEngine) and not overlaps and _alike(engine.model, self._scorer):
+            self._scorer = engine.model
         self._snapshot = folder
         self.step = self._scored = -1  # whose weights the engine has, and the scorer
 
@@ -114,3 +123,8 @@ class RoundAhead:
         """Give it up, and wait for the engine to be idle."""
         self.cancel()
         wait([self._groups], _UNWIND_SECONDS)
+
+
+def _alike(*models: LanguageModel) -> bool:
+    """Return whether these compute on one device, in one precision."""
+    return len({(m.device.type, m.device.index or 0, m.dtype) for m in models}) == 1

@@ -87,7 +87,7 @@ def test_a_checkpoint_of_another_model_is_mined_unaided(net, tmp_path):
     other = write_tiny_model(tmp_path / "other", "qwen3", hidden_size=32)
     net.trainer = net.new_trainer(train_model_id=str(other))
     miner.mine(60)
-    assert len(miner.engine._model.head[0]) == 32
+    assert len(miner.engine.model.head[0]) == 32
     assert net.audit_of(net.report(validator, 60), "miner").credit == 32
 
 

@@ -7,7 +7,12 @@ import pytest
 
 from grail.checkpoint.weights import Weights
 from grail.cli.settings import LocalnetSettings
+from grail.memory.roles import Training
+from grail.memory.sizes import Shape, Work
+from grail.model.device import DeviceConfig
+from grail.model.language_model import LanguageModel
 from grail.protocol.errors import ConfigError, OutageError
+from grail.rl.config import TrainConfig
 from grail.rl.learner import Learner
 from grail.rl.limits import Limits
 from grail.telemetry.events import Events
@@ -58,6 +63,21 @@ def test_the_next_round_is_drawn_during_a_step_and_scored_by_the_weights_that_dr
 
     resumed = offline(tiny, tmp_path, Limits(5), **OVERLAP).read("trained")
     assert [(event["window"], event["staleness"]) for event in resumed[3:]] == [(4, 0), (5, 1)]
+
+
+@pytest.mark.parametrize(("overlaps", "copies"), [(False, 1), (True, 2)])
+def test_an_idle_engines_weights_also_score(tiny, tmp_path, monkeypatch, overlaps, copies):
+    holders, load = set(), LanguageModel.load
+    monkeypatch.setattr(
+        LanguageModel, "load", lambda m, path: (path != tiny and holders.add(m), load(m, path))
+    )
+    events = offline(tiny, tmp_path, Limits(2), trainer_score_rounds=True, trainer_overlap=overlaps)
+    assert len(holders) == copies and events.read("trained")[0]["mismatch"] < 1e-4
+
+    shape, gpu = Shape.of_folder(tiny), DeviceConfig(device="cuda", dtype="bfloat16")
+    training = Training(shape, gpu, TrainConfig(), Work(8, 8, 2))
+    held = training.offline(1, overlaps=overlaps).plan().held
+    assert sum("'s weights" in purpose for purpose in held) == copies
 
 
 def test_an_error_of_the_round_ahead_ends_the_run(tiny, tmp_path, monkeypatch):
