@@ -71,6 +71,15 @@ class ImageEncoder:
         return features
 
 
+def unused_tower(module: Any) -> frozenset[str]:
+    """Return the parameters that text never reaches, in a model that has a vision tower."""
+    if not hasattr(module.config, "vision_config"):
+        return frozenset()
+    parts = (module.get_decoder(), module.get_output_embeddings())
+    used = {id(weight) for part in parts for weight in part.parameters()}
+    return frozenset(name for name, weight in module.named_parameters() if id(weight) not in used)
+
+
 def stock_inputs(vision: Vision, pixels: Tensor) -> dict[str, Tensor]:
     """Return one image as its family's forward pass takes it. Some have an axis for tiles."""
     return {"pixel_values": pixels[None, None] if any(vision.frame) else pixels[None]}

@@ -22,6 +22,7 @@ from grail.model.experts import ExpertLoad, idle_parameters
 from grail.model.language_model import LanguageModel, decoder_layers, empty_module, fill_buffers
 from grail.model.scoring import batch_hidden_states, score_batch
 from grail.model.stored import StoredWeights, read_config
+from grail.model.tower import unused_tower
 from grail.model.varlen import FlashAttention, Spans
 from grail.protocol.errors import ConfigError
 from grail.rl.config import TrainConfig
@@ -52,8 +53,11 @@ class ParallelModel(torch.nn.Module):
         self.expert_load = ExpertLoad(self.module, model.device)
         self.idle_parameters = idle_parameters(self.module)
         self.lora = LoRA(self.module, config, folder) if learns and config.lora_rank else None
-        freezes = learns and config.trainer_freeze_vision
-        self.frozen_tower = model.images.freeze() if model.images and freezes else frozenset[str]()
+        self.frozen_tower = frozenset[str]()
+        if not model.images:  # weight decay would shrink it
+            self.frozen_tower = unused_tower(self.module)
+        elif learns and config.trainer_freeze_vision:
+            self.frozen_tower = model.images.freeze()
         _tune_layers(model, config)
 
     def forward(
