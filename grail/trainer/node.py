@@ -13,6 +13,7 @@ from grail.checkpoint.weights import Weights
 from grail.envs.check import require_repeatable
 from grail.generate.admission import admit_all
 from grail.memory.roles import Training
+from grail.memory.sizes import Shape
 from grail.model.adapter import resolve_base
 from grail.model.device import DeviceConfig
 from grail.model.files import resolve_model
@@ -24,7 +25,7 @@ from grail.protocol.errors import (
     OutageError,
     SetUpError,
 )
-from grail.protocol.policy import Policy
+from grail.protocol.policy import DEFAULT_TOLERANCES, Policy
 from grail.rl.buffer import ReplayBuffer
 from grail.rl.config import TrainConfig
 from grail.rl.limits import Limits, Stop
@@ -298,6 +299,11 @@ class TrainerNode:
         training = Training.of(trainer, self._policy, source, reference, samples, teacher)
         self._training = training.require(trainer.workers, self._training)
         admit_all(source, reference, teacher)
+        if self._policy.tolerances == DEFAULT_TOLERANCES and Shape.of_folder(source).routed:
+            log.warning(
+                "the default tolerances are a dense model's, and can cost honest miners of a "
+                "mixture of experts their credit: set those that `grail calibrate` proposes"
+            )
         start = partial(
             trainer.start, self._run.id, source, reference, step, window, teacher, adapter
         )

@@ -39,6 +39,24 @@ def test_a_step_is_published_as_a_delta_under_the_origins_names(tmp_path, prover
     torch.testing.assert_close(loaded(newest.folder).module.state_dict(), theirs, check_dtype=False)
 
 
+def test_weight_decay_spares_a_tower_that_text_never_reaches(tmp_path):
+    origin = write_with_vision(tmp_path, "gemma3")
+    trained = learner(origin, trainer_lr=1e-2, trainer_warmup_steps=0)
+    before = {name: master.clone() for name, master in trained.model.masters.items()}
+    trained.step(*batches(origin)[0], 0, 0)
+    kept = {name for name, master in trained.model.masters.items() if master.equal(before[name])}
+    assert kept == {name for name in before if "vision" in name or "projector" in name} != set()
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "is_warned"),
+    [("mixtral", {}, True), ("mixtral", {"tolerance_margin": 2.8}, False), ("llama", {}, False)],
+)
+def test_the_owner_of_a_mixture_is_told_to_calibrate(tmp_path, caplog, family, settings, is_warned):
+    Net(tmp_path, write_family(tmp_path / "origin", family), None, **settings)
+    assert ("grail calibrate" in caplog.text) == is_warned
+
+
 @pytest.fixture(scope="module")
 def pair():
     with open_workers(CPU, 2) as workers:
