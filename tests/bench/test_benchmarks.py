@@ -72,6 +72,7 @@ def test_the_miner_is_measured_under_both_revisions(tiny, tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize(("revision", "servers"), [(1, 1), (2, 8)])
+@pytest.mark.slow
 def test_the_pipeline_seals_simulated_windows(revision, servers):
     figures = bench("pipeline", "--rate", 2, "--speed", 100, "--windows", 1, "--revision", revision)
     assert figures["servers"] == servers

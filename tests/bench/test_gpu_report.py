@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from grail.bench.memory import ROLES
 from grail.bench.random_model import QWEN_7B
 from grail.memory.sizes import Work
@@ -11,6 +13,7 @@ SMALL = {"vocab_size": 300, "hidden_size": 128, "intermediate_size": 64, "num_hi
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
 
 
+@pytest.mark.slow
 def test_the_report_can_be_rehearsed_on_a_cpu(tmp_path):
     sizes = {"work": Work(4, 8, 8), "generated": Work(4, 8, 2), "engine_groups": 1}
     sizes["config"] = TrainConfig(trainer_micro_batch_tokens=40)

@@ -77,6 +77,7 @@ def test_list_export_and_rollback_under_a_running_trainer(checkpoint, tmp_path, 
 
 
 @pytest.mark.parametrize("workload", [("--synthetic-gb", 0.03), ("--warmup", 1, "--model")])
+@pytest.mark.slow
 def test_the_benchmark_reports_on_a_real_round_trip(tmp_path, tiny, workload):
     flags = (*workload, tiny) if "--model" in workload else workload
     figures = json.loads(

@@ -53,6 +53,7 @@ def test_a_sound_environment_passes_and_is_timed(env):
         ("one_split", "(the split \\w+ has no problem|512 generated problems)"),
     ],
 )
+@pytest.mark.slow
 def test_a_fault_is_named(variant, cause, monkeypatch):
     if variant == "hang":
         monkeypatch.setenv("GRAIL_EPISODE_TOOL_SECONDS", "1")

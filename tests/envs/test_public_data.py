@@ -28,6 +28,7 @@ def successes(name, answer_for, stride=1):
 
 
 @pytest.mark.parametrize("name", SETS)
+@pytest.mark.slow
 def test_every_reference_answer_succeeds(name, monkeypatch):
     # One of MBPP's takes seconds, and this is no test of the machine's speed.
     monkeypatch.setattr(python, "LIMITS", replace(python.LIMITS, cpu_seconds=60))

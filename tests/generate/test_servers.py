@@ -198,6 +198,7 @@ def server_pids():
 
 
 @pytest.mark.parametrize("kind", APIS)
+@pytest.mark.slow
 def test_a_launched_server_takes_new_weights_and_is_rebuilt_for_a_new_model(
     kind, tiny, tmp_path, stack, monkeypatch
 ):

@@ -188,6 +188,7 @@ def test_verify_shows_the_episode_that_fails(tmp_path, monkeypatch, tiny, prover
     assert "prompt: call 2 of 2 is not one that its environment makes, at token" in cheat.stdout
 
 
+@pytest.mark.slow
 def test_offline_an_agent_is_trained_saved_exported_and_reported(tmp_path, monkeypatch, tiny):
     install(monkeypatch, Debate)
     settings = SETTINGS | {"env_id": "questions", "trainer_max_uses": 3, "trainer_save_steps": 1}

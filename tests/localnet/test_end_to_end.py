@@ -36,6 +36,7 @@ def start(folder, *arguments):
     return driver, psutil.Process(driver.pid).children(recursive=True)
 
 
+@pytest.mark.slow
 def test_a_run_is_interrupted_resumed_and_summarised(tmp_path, tiny):
     driver, family = start(tmp_path, "--model", tiny, "--windows", 1000)
     roles = [word for p in family for word in p.cmdline() if word in ("mine", "validate", "train")]

@@ -219,6 +219,7 @@ def test_a_save_holds_each_picture_of_a_group_once():
 
 
 @pytest.mark.serial
+@pytest.mark.slow
 def test_ranks_with_images_and_without_take_the_step_of_one_process(tmp_path, tiny_vlm):
     groups = mixed_groups()
     cases = [{}, {"trainer_freeze_vision": True}, degrees(cp=2), degrees(tp=2)]

@@ -38,6 +38,7 @@ def audits(tmp_path_factory, tiny, provers):
     return found
 
 
+@pytest.mark.slow
 def test_an_honest_miner_is_credited_with_all_that_it_could_do(audits):
     audit, possible = audits["honest"]
     assert audit.credit == audit.work == possible
@@ -55,6 +56,7 @@ def test_a_cheat_earns_less_than_honest_work_or_is_within_drift(audits, cheat):
         assert audit.credit < 0.9 * possible
 
 
+@pytest.mark.slow
 def test_cheats_on_a_partial_audit_earn_least_and_leave_the_batch_full(tmp_path, tiny, provers):
     settings = {"revision": 2, "audit_tokens": 32, "trainer_groups_per_step": 4}
     net = Net(tmp_path, tiny, provers, env_id="open_ended", gen_max_tokens=96, **settings)

@@ -44,6 +44,7 @@ def assert_close(figures):
 
 @pytest.mark.parametrize("role", ROLES)
 @pytest.mark.parametrize(("model", "device"), [("deep", CPU_BF16), ("tied", CPU)])
+@pytest.mark.slow
 def test_each_role_peaks_where_it_planned(models, model, device, role):
     assert_close(measure_memory(models[model], device, (role,), **SIZES)[role])
 
@@ -62,6 +63,7 @@ def test_each_role_peaks_where_it_planned(models, model, device, role):
         ("tied", "pulse_diloco", "pulse_diloco"),
     ],
 )
+@pytest.mark.slow
 def test_one_of_two_ranks_peaks_where_it_planned(models, pair, model, strategy, role):
     config = SIZES["config"].model_copy(update={"dist_strategy": strategy})
     rehearsal = Rehearsal(models[model], pair, **SIZES | {"config": config})

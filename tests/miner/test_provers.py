@@ -58,6 +58,7 @@ def test_a_group_that_runs_out_of_memory_is_proved_in_parts(tiny, monkeypatch):
         run_job(model, job)
 
 
+@pytest.mark.slow
 def test_a_worker_persists_survives_errors_and_is_replaced_when_killed(tiny, tmp_path):
     job = job_of(tiny, 9, 1)
     expected = [each.sketch for each in prove(loaded(tiny), job.proof, job.calls, ASSIGNMENT)]

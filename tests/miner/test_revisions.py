@@ -104,6 +104,7 @@ def machine(monkeypatch, tmp_path):
         yield build
 
 
+@pytest.mark.slow
 def test_the_gpus_follow_the_policy_and_no_window_waits_for_a_server(net, machine, caplog):
     gpus, rig = machine(4, pipeline_proof_gpu="2,3")
     miner, validator = rigged(net, rig), net.validator()

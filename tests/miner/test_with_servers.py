@@ -22,6 +22,7 @@ from tests.support.models import CPU, loaded, write_tiny_model
 
 
 @pytest.mark.parametrize("kind", APIS)
+@pytest.mark.slow
 def test_its_rollouts_are_accepted_across_weight_changes(net, tiny, kind):
     with closing(EngineServer(kind, tiny)) as server, closing(attached(server)) as engine:
         miner, validator = replace(net.miner("miner"), engine=engine), net.validator()

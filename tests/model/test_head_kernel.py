@@ -154,6 +154,7 @@ for kernel, types, constants in [
 
 
 @pytest.mark.parametrize("architecture", ["80", "90", "100"])
+@pytest.mark.slow
 def test_the_kernels_compile(tmp_path, architecture):
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-c", COMPILE, architecture]

@@ -100,6 +100,7 @@ def test_logprobs_and_gradients_are_those_of_transformers(tmp_path, family):
         )
 
 
+@pytest.mark.slow
 def test_smolvlm_is_scored_as_transformers_scores_it(smol_vlm, tmp_path):
     folder = smol_vlm
     chat = Chat.of(Shapes().problem(0, "train").messages)

@@ -90,6 +90,7 @@ class TestTwoRanks:
 
 
 class TestFourRanks:
+    @pytest.mark.slow
     def test_tp_and_ep_compose_with_fsdp(self, four, tmp_path):
         assert max(errors(four, "qwen3_moe", tmp_path, degrees(tp=2, ep=2))) < TOLERANCE
 

@@ -74,6 +74,7 @@ def final_state(folder):
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
 @pytest.mark.parametrize("objective", LOSSES)
+@pytest.mark.slow
 def test_two_ranks_have_the_gradient_of_one(pair, tied, tmp_path, strategy, objective):
     settings = {
         "trainer_objective": objective,
@@ -128,9 +129,11 @@ class Interrupting(Events):
     ("strategy", "ending"),
     [
         *zip(STRATEGIES, ("--max-steps", "SIGTERM", "--must-save-by", "SIGTERM"), strict=True),
-        *(pytest.param(s, "SIGKILL", marks=pytest.mark.slow) for s in ("fsdp2", "pulse_diloco")),
+        ("fsdp2", "SIGKILL"),
+        ("pulse_diloco", "SIGKILL"),
     ],
 )
+@pytest.mark.slow
 def test_a_resumed_run_ends_bit_identical(pair, tiny, tmp_path, strategy, ending):
     def run(name, limits, events=None):
         return offline(

@@ -73,6 +73,7 @@ def pair():
         ("qwen3_5_text", {}),
     ],
 )
+@pytest.mark.slow
 def test_shards_learn_and_write_what_one_process_does(pair, tmp_path, family, settings):
     origin, found = write_family(tmp_path / "origin", family), []
     (batch, _), shared = batches(origin), {"trainer_activation_checkpointing": True}

@@ -62,6 +62,7 @@ def until_it_has_trained(command, folder):
 
 
 @pytest.mark.serial
+@pytest.mark.slow
 def test_it_trains_and_evaluates_on_a_server_until_its_time_is_up(tiny, tmp_path):
     server = EngineServer("vllm", tiny)
     configure(tmp_path, tiny, pipeline_admin_key=KEY, trainer_eval_windows=2)

@@ -164,6 +164,7 @@ def on_two_workers(net, device=CPU):
         yield opened
 
 
+@pytest.mark.slow
 def test_workers_verify_at_once_and_their_deaths_cost_nobody(net, monkeypatch, caplog):
     miners = [net.miner("honest"), net.miner("cheat", MINERS["cold"])]
     for miner in miners:
