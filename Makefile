@@ -14,7 +14,7 @@ demo: $(INSTALLED)  ## The whole subnet on this machine. Pass flags with ARGS="-
 
 demo-agent: $(INSTALLED)  ## The same with an agent of two turns, under revision 2.
 	GRAIL_GEN_MAX_TOKENS=12 $(BIN)/grail localnet --env boxes --cheat fake-observation \
-		--windows 10 --dir runs/agent-$(SEED) $(ARGS)
+		--windows 6 --dir runs/agent-$(SEED) $(ARGS)
 
 test: lint  ## ALL=1 adds the slow tests.
 	$(BIN)/pytest -n 2 --dist loadgroup $(if $(ALL),,-m "not slow")
