@@ -15,6 +15,7 @@ from grail.protocol.constants import LOCAL
 from grail.protocol.hashing import tagged_hash
 from grail.reports import read_report
 from grail.telemetry.events import Events
+from grail.validator.batcher import Batcher
 from grail.validator.history import History
 from grail.validator.validator import Validator
 from tests.support.models import CPU
@@ -108,6 +109,20 @@ class Net:
     def audit_of(self, report, name):
         [audit] = [audit for audit in report.miners if audit.hotkey == self.address(name)]
         return audit
+
+
+def set_lateness(monkeypatch, was_late):
+    """Decide whether miners' data counts as having kept the audit waiting, which is else a race.
+
+    A miner whose data did is verified even out of time.
+    """
+    add = Batcher.add
+
+    def decided(batcher, sample):
+        sample.was_late = was_late
+        add(batcher, sample)
+
+    monkeypatch.setattr(Batcher, "add", decided)
 
 
 def changed(episode, **changes):

@@ -19,7 +19,7 @@ from grail.validator.validator import open_validator
 from grail.validator.workers import WorkerModel
 from grail.verifier import Verifier
 from tests.support.models import CPU, CPU_BF16
-from tests.support.net import Net
+from tests.support.net import Net, set_lateness
 
 
 @pytest.fixture
@@ -113,9 +113,13 @@ def test_the_devices_time_is_not_the_graders(net, passes, clock, monkeypatch):
     assert net.audit_of(net.report(net.validator()), "miner").count(Outcome.ACCEPTED) == 32
 
 
-@pytest.mark.parametrize("blocks", [0, 30])
+@pytest.mark.parametrize(
+    ("blocks", "was_late", "expected"),
+    [(0, False, (32, 32)), (30, False, (0, None)), (30, True, (32, 32))],
+    ids=["in time", "out of time", "late data buys no undecided window"],
+)
 def test_each_miner_has_its_own_time_with_the_grader_until_the_audit_ends(
-    net, passes, clock, monkeypatch, blocks
+    net, passes, clock, monkeypatch, blocks, was_late, expected
 ):
     for name in "ab":
         net.miner(name).mine(30)
@@ -130,9 +134,10 @@ def test_each_miner_has_its_own_time_with_the_grader_until_the_audit_ends(
         return grade(*given)
 
     monkeypatch.setattr(LastWord, "grade", slow_once)
+    set_lateness(monkeypatch, was_late)
     slow, other = net.report(validator).miners
     assert (slow.hotkey, slow.count(Outcome.UNDECIDED), slow.credit) == (order[0], 16, 32)
-    assert (other.count(Outcome.ACCEPTED), other.credit) == ((0, None) if blocks else (32, 32))
+    assert (other.count(Outcome.ACCEPTED), other.credit) == expected
 
 
 def test_the_next_batch_is_scored_while_the_last_is_graded(net, passes, monkeypatch):

@@ -2,7 +2,6 @@ import json
 import shutil
 import subprocess
 import time
-from concurrent.futures import Future
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -16,20 +15,15 @@ from grail.protocol.errors import OutageError
 from grail.protocol.policy import Policy
 from grail.protocol.revision.one import Revision1
 from grail.reports import read_report
-from grail.runtime.loop import settle
 from grail.submissions.writer import SubmissionWriter
 from grail.verifier import Verifier
 from tests.support.commands import GRAIL
+from tests.support.net import set_lateness
 from tests.support.records import MARKET
 
 
 def use_constants(monkeypatch, constants):
     monkeypatch.setattr("grail.protocol.revision._PRESETS", {constants.preset: constants})
-
-
-def at_once(work):
-    settle(work, future := Future())
-    return future
 
 
 def take_blocks(net, monkeypatch, blocks):
@@ -114,8 +108,7 @@ def test_out_of_time_it_leaves_the_last_in_order_undecided(net, monkeypatch):
         net.miner(name).mine(30)
     validator = net.validator()
     take_blocks(net, monkeypatch, 14)
-    # A miner whose data we wait for is verified even out of time.
-    monkeypatch.setattr("grail.validator.audit.in_background", at_once)
+    set_lateness(monkeypatch, False)
     report = net.report(validator)
     order = Revision1(LOCAL).audit_order(bytes.fromhex(report.challenge), map(net.address, "abcd"))
     assert [(a.hotkey, a.credit) for a in report.miners] == list(
@@ -148,6 +141,7 @@ def test_a_slow_validator_keeps_up_and_sets_weights(net, monkeypatch):
         for miner in miners:
             miner.mine(window)
     take_blocks(net, monkeypatch, 12)
+    set_lateness(monkeypatch, False)
     net.ledger.query("UPDATE chain SET head = 60")
     for window in range(30, 270, 30):
         validator.validate(window)
