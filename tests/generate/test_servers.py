@@ -6,13 +6,14 @@ import sys
 import threading
 import time
 from contextlib import ExitStack, closing
+from functools import cache
 
 import numpy as np
 import psutil
 import pytest
 
 from grail.cli.settings import LocalnetSettings
-from grail.generate import server_api
+from grail.generate import endpoint, server_api
 from grail.generate.endpoint import Endpoint
 from grail.generate.engine import EngineError
 from grail.generate.rollouts import GroupRequest, generate_groups
@@ -271,13 +272,19 @@ def test_cancelling_a_call_closes_its_connection(server, engine):
     assert [handler.connection.recv(1) for handler in server.handlers] == [b""] * 3
 
 
-@pytest.mark.parametrize("drops_reused", [False, True])
-def test_connections_are_reused_and_a_stale_one_is_no_fault(tiny, stack, drops_reused):
+@pytest.mark.parametrize(("drops_reused", "connections"), [(False, 4), (True, 12)])
+def test_connections_are_reused_and_a_stale_one_is_no_fault(
+    tiny, stack, monkeypatch, drops_reused, connections
+):
+    # A client of our own, whose connections outlast any pause of the machine.
+    monkeypatch.setattr(endpoint, "_POOLS", 4)
+    monkeypatch.setattr(endpoint, "_IDLE_SECONDS", None)
+    monkeypatch.setattr(endpoint, "_client", cache(endpoint._client.__wrapped__))
     server = stack(EngineServer("sglang", tiny))
     server.drops_reused = drops_reused
-    for _ in range(400):
+    for _ in range(12):
         run(Endpoint(server.url).call("/ready", seconds=10))
-    assert len(server.requests) == 400 and (len(server.handlers) == 400) == drops_reused
+    assert (len(server.requests), len(server.handlers)) == (12, connections)
 
 
 def test_an_error_hides_the_key_and_a_reply_has_a_limit(tiny, stack, monkeypatch):
