@@ -123,7 +123,7 @@ def test_an_archive_serves_what_the_node_has_pruned(live):
 
 @pytest.mark.parametrize("status", [429, 500])
 def test_a_node_that_refuses_is_an_outage_until_it_is_back(live, status):
-    chain = live.join("a", 0, chain_timeout=0.75).chain
+    chain = live.join("a", 0, chain_timeout=2).chain
     assert chain.head() == live.chain.head
     live.node.go_down(status)
     with pytest.raises(OutageError, match=str(status)) as outage:

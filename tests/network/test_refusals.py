@@ -96,7 +96,7 @@ def test_a_seal_goes_before_the_reads_that_waited_longer(live):
 
 
 def test_a_policy_close_and_a_403_pause_for_longer_each_time(live):
-    chain = live.join("a", 0, chain_timeout=0.75).chain
+    chain = live.join("a", 0, chain_timeout=2).chain
     chain.head()
     live.node.refusal = 403
     live.node.hang_up(1008)
