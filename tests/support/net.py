@@ -1,5 +1,6 @@
 """The real roles on a real local network, in one process, stepped by the test."""
 
+from concurrent.futures import Future
 from dataclasses import replace
 
 from grail.checkpoint.cache import CheckpointCache
@@ -14,8 +15,8 @@ from grail.network.wallet import write_hotkey
 from grail.protocol.constants import LOCAL
 from grail.protocol.hashing import tagged_hash
 from grail.reports import read_report
+from grail.runtime.loop import settle
 from grail.telemetry.events import Events
-from grail.validator.batcher import Batcher
 from grail.validator.history import History
 from grail.validator.validator import Validator
 from tests.support.models import CPU
@@ -116,13 +117,13 @@ def set_lateness(monkeypatch, was_late):
 
     A miner whose data did is verified even out of time.
     """
-    add = Batcher.add
 
-    def decided(batcher, sample):
-        sample.was_late = was_late
-        add(batcher, sample)
+    def at_once(work):
+        settle(work, future := Future())
+        future.done = lambda: not was_late
+        return future
 
-    monkeypatch.setattr(Batcher, "add", decided)
+    monkeypatch.setattr("grail.validator.audit.in_background", at_once)
 
 
 def changed(episode, **changes):
